@@ -1,0 +1,1 @@
+"""Verified static-shape variants of whole model zoos."""

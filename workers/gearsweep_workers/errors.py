@@ -1,0 +1,45 @@
+"""Why a model or a gear failed."""
+
+from enum import StrEnum
+
+
+class ErrorKind(StrEnum):
+    BAD_INPUT = "bad_input"
+    UNSUPPORTED = "unsupported"
+    INVALID_GEAR = "invalid_gear"
+    MISMATCH = "mismatch"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    CRASH = "crash"
+    COMPILER = "compiler"
+    INTERNAL = "internal"
+
+
+class ModelError(Exception):
+    """A failure with a known cause. The message names the cause and says what to do."""
+
+    kind: ErrorKind
+
+
+class BadInput(ModelError):
+    """The file is damaged, incomplete or past a limit."""
+
+    kind = ErrorKind.BAD_INPUT
+
+
+class Unsupported(ModelError):
+    """The file or the request is sound, but gearsweep cannot do it."""
+
+    kind = ErrorKind.UNSUPPORTED
+
+
+class InvalidGear(ModelError):
+    """The model cannot have the shapes that were asked for."""
+
+    kind = ErrorKind.INVALID_GEAR
+
+
+class Mismatch(ModelError):
+    """A gear does not compute what its source computes."""
+
+    kind = ErrorKind.MISMATCH

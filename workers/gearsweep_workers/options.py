@@ -1,0 +1,57 @@
+"""What a user can ask of one model. Field names are the config's keys."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Emit = Literal["onnx", "air", "om", "om-compressed", "ge-text", "ge-onnx"]
+
+
+@dataclass(frozen=True)
+class InputValues:
+    """What verification feeds to one input: a range (end exclusive), or a value to broadcast."""
+
+    range: tuple[float, float] | None = None
+    value: bool | int | float | list[bool | int | float] | None = None
+
+
+@dataclass(frozen=True)
+class GeOptions:
+    """GE's session options, `ge.inputShape` and so on."""
+
+    inputShape: str | None = None
+    dynamicDims: str | None = None
+    dynamicNodeType: Literal[0, 1] | None = None
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    # Which gears.
+    input_shape: str | None = None
+    input_shape_range: str | None = None
+    input_format: str | None = None
+    dynamic_batch_size: str | None = None
+    dynamic_image_size: str | None = None
+    dynamic_dims: str | None = None
+    ge: GeOptions = GeOptions()
+    dim: dict[str, list[int]] = field(default_factory=dict)
+    gears: list[dict[str, list[int]]] = field(default_factory=list)
+
+    # Dims that the model fixes. An input's batch axis is 0 unless named; "none" is no axis.
+    batch_axes: dict[str, int | Literal["none"]] = field(default_factory=dict)
+    change_fixed_dims: bool = False
+
+    # Layout: a built-in target's name, or the text of a target file.
+    layout: str = "onnx"
+    io_layout: Literal["NCHW", "NHWC"] | None = None
+
+    # What is written.
+    merge: bool = False
+    weights: Literal["shared", "embedded"] = "shared"
+    emit: Emit | None = None
+    dump_level: Literal[1, 2, 3] = 1
+    dump_stages: bool = False
+
+    # Verification. The tolerance is a fraction of each output's largest magnitude.
+    verify: bool = True
+    values: dict[str, InputValues] = field(default_factory=dict)
+    tolerance: float | None = None

@@ -1,0 +1,1 @@
+"""The verify stage: running a gear beside its untouched source."""
