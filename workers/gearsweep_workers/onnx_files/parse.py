@@ -1,0 +1,145 @@
+"""From an ONNX file to its message, with the weights left on disk."""
+
+from __future__ import annotations
+
+import mmap
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper, parser
+
+from gearsweep_workers.dtypes import DType
+from gearsweep_workers.errors import BadInput
+from gearsweep_workers.side_files import SideFiles
+from gearsweep_workers.tensors import Array, FileRange, Tensor
+from gearsweep_workers.wire import LIFT_FROM_BYTES, Route, lift_bytes
+
+_THIS_FILE = "\0"
+
+
+def _point_into_file(offset: int, length: int) -> bytes:
+    entries = {"location": _THIS_FILE, "offset": str(offset), "length": str(length)}
+    tensor = TensorProto(data_location=TensorProto.EXTERNAL)
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=value)
+    return tensor.SerializeToString()
+
+
+def _route_to_weights() -> Route:
+    # Packed floats and doubles are the same bytes as raw data.
+    tensor: Route = dict.fromkeys(
+        (
+            TensorProto.RAW_DATA_FIELD_NUMBER,
+            TensorProto.FLOAT_DATA_FIELD_NUMBER,
+            TensorProto.DOUBLE_DATA_FIELD_NUMBER,
+        ),
+        _point_into_file,
+    )
+    graph: Route = {5: tensor}  # initializer
+    graph[1] = {5: {5: tensor, 6: graph}}  # node.attribute.t and node.attribute.g
+    return {ModelProto.GRAPH_FIELD_NUMBER: graph}
+
+
+_WEIGHTS = _route_to_weights()
+
+
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() == ".onnxtxt"
+
+
+def parse_file(path: Path) -> ModelProto:
+    with path.open("rb") as file:
+        head = file.read(64)
+        if not head:
+            raise BadInput("the file is empty: download or export it again")
+        if head.startswith(b"version https://git-lfs"):
+            raise BadInput("the file is a Git LFS pointer, not a model: run `git lfs pull`")
+        if is_text(path):
+            return _parse_text(path)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            try:
+                model = ModelProto.FromString(lift_bytes(mapped, 0, len(mapped), _WEIGHTS))
+            except DecodeError as error:
+                raise BadInput(
+                    f"the file is truncated or is not an ONNX model ({error}): "
+                    "download or export it again"
+                ) from None
+    if not model.graph.output or not (model.opset_import or model.ir_version < 3):
+        lacking = "opset imports" if model.graph.output else "graph with outputs"
+        raise BadInput(f"the file is truncated or is not an ONNX model: it has no {lacking}")
+    return model
+
+
+def _parse_text(path: Path) -> ModelProto:
+    try:
+        return parser.parse_model(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise BadInput(f"the text is not UTF-8 ({error}): save it as UTF-8") from None
+    except (parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
+        detail = error.args[0].decode() if isinstance(error.args[0], bytes) else str(error)
+        raise BadInput(f"the text is not ONNX syntax: {' '.join(detail.split())[:300]}") from None
+
+
+class TensorReader:
+    """Turns the tensor messages of one file into Tensors. Equal small ones become one object."""
+
+    def __init__(self, path: Path, side_files: SideFiles) -> None:
+        self._path = path
+        self._side_files = side_files
+        self._file_sizes: dict[Path, int] = {}
+        self._known: dict[object, Tensor] = {}
+
+    def dense(self, proto: TensorProto) -> Tensor:
+        tensor = Tensor(proto.data_type, tuple(proto.dims), None)
+        if not 0 < tensor.dtype <= max(DType) or min(tensor.shape, default=0) < 0:
+            raise BadInput(f"tensor {proto.name!r} has the impossible type {tensor.type}")
+        if proto.data_location == TensorProto.EXTERNAL:
+            stored = self._file_range(proto, tensor.nbytes)
+            tensor.data = stored.read() if stored.length < LIFT_FROM_BYTES else stored
+        elif proto.HasField("raw_data"):
+            tensor.data = proto.raw_data
+            _check_length(proto, len(proto.raw_data), tensor.nbytes)
+        else:
+            try:
+                tensor = Tensor.of(numpy_helper.to_array(proto))
+            except ValueError as error:
+                raise BadInput(f"tensor {proto.name!r} is not a {tensor.type}: {error}") from None
+        return self._known.setdefault((tensor.type, tensor.data), tensor)
+
+    def sparse(self, proto: SparseTensorProto) -> Tensor:
+        values, indices = self.dense(proto.values), self.dense(proto.indices)
+        shape = tuple(proto.dims)
+
+        def scatter() -> Array:
+            stored, places = values.array(), indices.array()
+            dense = np.zeros(shape, stored.dtype)
+            dense[tuple(places.T) if places.ndim == 2 else np.unravel_index(places, shape)] = stored
+            return dense
+
+        return Tensor(values.dtype, shape, scatter)
+
+    def _file_range(self, proto: TensorProto, nbytes: int) -> FileRange:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location = entries.get("location", "")
+        path = self._path if location == _THIS_FILE else self._side_files.locate(location)
+        offset, length = entries.get("offset", "0"), entries.get("length", str(nbytes))
+        if not (offset.isdecimal() and length.isdecimal()):
+            raise BadInput(f"tensor {proto.name!r} has the offset {offset!r} and length {length!r}")
+        _check_length(proto, int(length) or nbytes, nbytes)
+        if path not in self._file_sizes:
+            self._file_sizes[path] = path.stat().st_size
+        if int(offset) + nbytes > self._file_sizes[path]:
+            raise BadInput(
+                f"external data {location!r} is truncated: tensor {proto.name!r} ends at byte "
+                f"{int(offset) + nbytes} of {self._file_sizes[path]}. Download it again"
+            )
+        return FileRange(path, int(offset), nbytes)
+
+
+def _check_length(proto: TensorProto, length: int, needed: int) -> None:
+    if length != needed:
+        raise BadInput(
+            f"tensor {proto.name!r} holds {length} bytes, but its shape {list(proto.dims)} "
+            f"needs {needed}"
+        )

@@ -1,0 +1,219 @@
+"""From an ONNX message to the shared graph: names made unique, constants hoisted, calls inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from gearsweep_workers.dtypes import DType, Type
+from gearsweep_workers.errors import BadInput, Unsupported
+from gearsweep_workers.graph import EMPTY, Graph, Model, Names, Node
+from gearsweep_workers.graph_edits import defined_names, in_running_order
+from gearsweep_workers.onnx_files.parse import TensorReader
+from gearsweep_workers.onnx_files.protos import StoredAttributes, read_attributes, read_type
+from gearsweep_workers.tensors import Tensor
+
+MAX_NODES = 5_000_000
+MAX_NESTING = 64
+
+_CONSTANT_TYPES = {"float": DType.FLOAT, "int": DType.INT64, "string": DType.STRING}
+_FunctionKey = tuple[str, str, str]
+
+
+@dataclass
+class _Scope:
+    """What names and attribute references mean in one graph or one call of a function."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    attributes: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)
+    depth: int = 0
+
+    def resolve(self, names: Iterable[str]) -> tuple[str, ...]:
+        if not self.values:
+            return tuple(names)
+        return tuple([self.values.get(name, name) for name in names])
+
+
+def read_model(proto: ModelProto, tensors: TensorReader, *, inline: bool = True) -> Model:
+    return _Reader(proto, tensors, inline).model()
+
+
+def _standard(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+class _Reader:
+    def __init__(self, proto: ModelProto, tensors: TensorReader, inline: bool) -> None:
+        self._proto = proto
+        self._tensors = tensors
+        self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions if inline}
+        self._opsets = {_standard(entry.domain): entry.version for entry in proto.opset_import}
+        self._types: dict[str, Type] = {}
+        self._constants: dict[str, Tensor] = {}
+        self._attributes: dict[tuple[bytes, ...], StoredAttributes] = {}
+        self._node_names = Names(())
+        self._value_names: Names | None = None
+        self._inlined_sizes: dict[_FunctionKey, int] = {}
+
+    def model(self) -> Model:
+        if self._functions and self._inlined_size(self._proto.graph.node, 0) > MAX_NODES:
+            raise BadInput(f"the model has over {MAX_NODES:,} nodes once its functions are inlined")
+        graph = self._graph(self._proto.graph, _Scope())
+        header = ModelProto()
+        for descriptor, value in self._proto.ListFields():
+            if descriptor.name == "metadata_props":
+                header.metadata_props.extend(value)
+            elif descriptor.message_type is None:
+                setattr(header, descriptor.name, value)
+        model = Model(graph, self._types, self._constants, {"": 1} | self._opsets, origin=header)
+        _check_names(model)
+        return model
+
+    def _inlined_size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise BadInput(f"functions call themselves, or nest more than {MAX_NESTING} deep")
+        size = 0
+        for node in nodes:
+            key = (node.domain, node.op_type, node.overload)
+            if key in self._functions and key not in self._inlined_sizes:
+                self._inlined_sizes[key] = self._inlined_size(self._functions[key].node, depth + 1)
+            size += 1 + self._inlined_sizes.get(key, 0)
+            size += sum(self._inlined_size(a.g.node, depth + 1) for a in node.attribute if a.g.node)
+        return size
+
+    def _nested_scope(self, outer: _Scope, names: Iterable[str], prefix: str = "") -> _Scope:
+        """Return a scope in which the given names are new values. The root's keep their names."""
+        if self._value_names is None:
+            self._value_names = Names(_local_names(self._proto.graph))
+        fresh = {name: self._value_names.fresh(prefix + name) for name in names if name}
+        return _Scope(outer.values | fresh, outer.attributes, outer.depth + 1)
+
+    def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
+        self._declare([*proto.value_info, *proto.output, *proto.input], scope)
+        for dense in proto.initializer:
+            self._add_constant(*scope.resolve([dense.name]), self._tensors.dense(dense))
+        for sparse in proto.sparse_initializer:
+            self._add_constant(*scope.resolve([sparse.values.name]), self._tensors.sparse(sparse))
+        listed = scope.resolve(value.name for value in proto.input)
+        inputs = tuple(name for name in listed if name not in self._constants)
+        nodes = in_running_order(self._nodes(proto.node, scope))
+        outputs = scope.resolve(value.name for value in proto.output)
+        return Graph(nodes, inputs, outputs, proto.name or "graph")
+
+    def _declare(self, values: Iterable[ValueInfoProto], scope: _Scope) -> None:
+        for value in values:
+            # A subgraph's note on an outer value must not replace the outer graph's own.
+            if not scope.depth or value.name in scope.values:
+                self._types[scope.values.get(value.name, value.name)] = read_type(value.type)
+
+    def _add_constant(self, name: str, tensor: Tensor) -> None:
+        self._constants[name] = tensor
+        self._types[name] = tensor.type
+
+    def _nodes(self, protos: Iterable[NodeProto], scope: _Scope, prefix: str = "") -> list[Node]:
+        nodes: list[Node] = []
+        for proto in protos:
+            op, domain = proto.op_type, _standard(proto.domain)
+            inputs, outputs = scope.resolve(proto.input), scope.resolve(proto.output)
+            attributes = [(attribute, scope) for attribute in proto.attribute]
+            if scope.depth:
+                attributes = _with_references_bound(proto.attribute, scope)
+            if self._functions and (function := self._functions.get((domain, op, proto.overload))):
+                nodes += self._call(function, Node(op, inputs, outputs), attributes, scope)
+            elif op == "Constant" and not domain and len(attributes) == len(outputs) == 1:
+                self._add_constant(outputs[0], self._constant(attributes[0][0]))
+            else:
+                name = proto.name and self._node_names.fresh(prefix + proto.name)
+                node = Node(op, inputs, outputs, EMPTY, name, domain, EMPTY, proto.doc_string)
+                if attributes:
+                    self._set_attributes(node, attributes)
+                nodes.append(node)
+        return nodes
+
+    def _constant(self, attribute: AttributeProto) -> Tensor:
+        if attribute.name == "value":
+            return self._tensors.dense(attribute.t)
+        if attribute.name == "sparse_value":
+            return self._tensors.sparse(attribute.sparse_tensor)
+        dtype = _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s"))
+        if dtype is None:
+            raise BadInput(f"a Constant node has the unknown attribute {attribute.name!r}")
+        return Tensor.of(read_attributes([attribute], self._tensors.dense)[attribute.name], dtype)
+
+    def _set_attributes(
+        self, node: Node, attributes: Sequence[tuple[AttributeProto, _Scope]]
+    ) -> None:
+        plain, graphs = [], {}
+        for attribute, scope in attributes:
+            if attribute.type == AttributeProto.GRAPH:
+                body_scope = self._nested_scope(scope, _local_names(attribute.g))
+                graphs[attribute.name] = self._graph(attribute.g, body_scope)
+            elif attribute.type == AttributeProto.GRAPHS:
+                raise Unsupported(f"{node} has a list of graphs, which gearsweep cannot read")
+            else:
+                plain.append(attribute)
+        key = tuple([attribute.SerializeToString() for attribute in plain])
+        if key not in self._attributes:
+            self._attributes[key] = read_attributes(plain, self._tensors.dense)
+        node.attrs, node.graphs = self._attributes[key], graphs or EMPTY
+
+    def _call(
+        self,
+        function: FunctionProto,
+        call: Node,
+        attributes: Sequence[tuple[AttributeProto, _Scope]],
+        caller: _Scope,
+    ) -> list[Node]:
+        """Return a function's nodes. onnx.inliner would drop the attributes' default values."""
+        for entry in function.opset_import:
+            self._opsets.setdefault(_standard(entry.domain), entry.version)
+        prefix = self._node_names.fresh(function.name) + "/"
+        local = [name for node in function.node for name in node.output]
+        scope = self._nested_scope(_Scope(depth=caller.depth), local, prefix)
+        self._declare(function.value_info, scope)
+        scope.values |= {name: call.input(index) for index, name in enumerate(function.input)}
+        defaults = [(attribute, scope) for attribute in function.attribute_proto]
+        scope.attributes = {bound[0].name: bound for bound in (*defaults, *attributes)}
+        results = zip(scope.resolve(function.output), call.outputs, strict=False)
+        copies = [Node("Identity", (result,), (name,)) for result, name in results if name]
+        return self._nodes(function.node, scope, prefix) + copies
+
+
+def _local_names(graph: GraphProto) -> list[str]:
+    names = [value.name for value in graph.input]
+    names += [tensor.name for tensor in graph.initializer]
+    names += [tensor.values.name for tensor in graph.sparse_initializer]
+    names += [name for node in graph.node for name in node.output]
+    return list(dict.fromkeys(names))
+
+
+def _with_references_bound(
+    attributes: Iterable[AttributeProto], scope: _Scope
+) -> list[tuple[AttributeProto, _Scope]]:
+    bound = []
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            bound.append((attribute, scope))
+        elif attribute.ref_attr_name in scope.attributes:
+            given, given_in = scope.attributes[attribute.ref_attr_name]
+            copy = AttributeProto.FromString(given.SerializeToString())
+            copy.name = attribute.name
+            bound.append((copy, given_in))
+    return bound
+
+
+def _check_names(model: Model) -> None:
+    defined = {"", *model.constants}
+    for name in defined_names(model.graph):
+        if name in defined:
+            raise BadInput(f"the value {name!r} is defined twice")
+        defined.add(name)
+    for node in model.graph.nodes:
+        if not defined.issuperset(node.reads()):
+            missing = min(set(node.reads()) - defined)
+            raise BadInput(f"{node} reads the value {missing!r}, which nothing defines")
+    for name in model.graph.outputs:
+        if name not in defined:
+            raise BadInput(f"nothing defines the output {name!r}")

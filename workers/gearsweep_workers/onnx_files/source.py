@@ -1,0 +1,43 @@
+"""An ONNX file, binary or text, as a source of gears."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.graph import Model
+from gearsweep_workers.onnx_files.parse import TensorReader, is_text, parse_file
+from gearsweep_workers.onnx_files.read import read_model
+from gearsweep_workers.onnx_files.write import OnnxWriter
+from gearsweep_workers.options import ModelOptions
+from gearsweep_workers.side_files import SideFiles
+from gearsweep_workers.source import GearWriter, Source
+
+
+class OnnxSource(Source):
+    def __init__(self, path: Path, side_files: SideFiles) -> None:
+        self.path = path
+        self.format = "onnx-text" if is_text(path) else "onnx"
+        self._proto = parse_file(path)
+        self._tensors = TensorReader(path, side_files)
+        self.model = read_model(self._proto, self._tensors)
+
+    @cached_property
+    def stored_model(self) -> Model:
+        """The graph as the file has it, with its calls of local functions."""
+        if not self._proto.functions:
+            return self.model
+        return read_model(self._proto, self._tensors, inline=False)
+
+    def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
+        if options.emit not in (None, "onnx"):
+            raise Unsupported(f"an ONNX model cannot be written as {options.emit}: drop --emit")
+        return OnnxWriter(folder, embed_weights=options.weights == "embedded")
+
+    def runnable(self, scratch: Path) -> Path:
+        if not is_text(self.path):
+            return self.path
+        binary = scratch / "source.onnx"
+        binary.write_bytes(self._proto.SerializeToString())
+        return binary

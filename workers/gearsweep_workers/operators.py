@@ -1,0 +1,75 @@
+"""What is known of ONNX's operators: their schemas, and the families that they fall into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from onnx import defs
+
+from gearsweep_workers.graph import Node
+from gearsweep_workers.tensors import Tensor
+
+
+def family(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+RANDOM = family(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+)
+RESHAPES = family("Flatten Reshape Squeeze Unsqueeze")
+REDUCTIONS = family(
+    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare"""
+)
+UNARY = family(
+    """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor
+    Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu
+    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"""
+)
+BROADCASTS = family(
+    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Clip Div Equal Greater GreaterOrEqual Less
+    LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"""
+)
+RECURRENT = family("GRU LSTM RNN")
+POOLS = family("AveragePool LpPool MaxPool")
+
+
+@cache
+def schema(op: str, opset: int, domain: str = "") -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op, opset, domain)
+    except defs.SchemaError:
+        return None
+
+
+@cache
+def input_positions(op: str, opset: int) -> Mapping[str, int]:
+    """Map the names that the specification gives to an operator's inputs to their positions."""
+    found = schema(op, opset)
+    return {formal.name: index for index, formal in enumerate(found.inputs)} if found else {}
+
+
+def is_random(node: Node) -> bool:
+    """Say whether two runs of a node may differ. Dropout's third input can turn training on."""
+    return not node.domain and (node.op in RANDOM or (node.op == "Dropout" and bool(node.input(2))))
+
+
+class NotConstant(Exception):
+    """An operator's argument is only known at run time."""
+
+
+def argument(
+    node: Node, name: str, opset: int, constants: Mapping[str, Tensor]
+) -> list[Any] | None:
+    """Return a list such as `axes`, which is an attribute in some opsets and an input in others."""
+    if name in node.attrs:
+        return list(node.attrs[name])
+    position = input_positions(node.op, opset).get(name)
+    if position is None or not node.input(position):
+        return None
+    if node.inputs[position] not in constants:
+        raise NotConstant(name)
+    return constants[node.inputs[position]].tolist()

@@ -1,0 +1,89 @@
+"""Just enough of protobuf's wire format to leave a file's weights where they lie."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterator
+
+from google.protobuf.message import DecodeError
+
+Buffer = bytes | memoryview | mmap.mmap
+Route = dict[int, "Route | Callable[[int, int], bytes]"]
+"""Per field number: the route into a nested message, or what replaces a field of bytes.
+
+A replacement gets the offset and length of the bytes, and returns whole encoded fields.
+"""
+
+LIFT_FROM_BYTES = 1024
+_MAX_NESTING = 100  # Protobuf's own limit.
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+def varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def field_head(number: int, length: int) -> bytes:
+    """Return what precedes a message or bytes field of the given length."""
+    return varint(number << 3 | _DELIMITED) + varint(length)
+
+
+def _read_varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:
+    number = shift = 0
+    while position < end and shift < 70:
+        byte = buffer[position]
+        position += 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, position
+        shift += 7
+    raise DecodeError(f"a number is cut off at byte {position}")
+
+
+def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's number, its start, and the start and end of its value."""
+    position = start
+    while position < end:
+        head = position
+        tag, position = _read_varint(buffer, position, end)
+        kind = tag & 7
+        if kind == _DELIMITED:
+            length, position = _read_varint(buffer, position, end)
+        elif kind == _VARINT and tag:
+            length = _read_varint(buffer, position, end)[1] - position
+        elif kind in _FIXED_WIDTHS:
+            length = _FIXED_WIDTHS[kind]
+        else:
+            raise DecodeError(f"byte {head} does not start a field")
+        if position + length > end:
+            missing = position + length - end
+            raise DecodeError(f"the field at byte {head} lacks its last {missing} bytes")
+        yield tag >> 3, head, position, position + length
+        position += length
+
+
+def lift_bytes(buffer: Buffer, start: int, end: int, route: Route, depth: int = 0) -> bytes:
+    """Return a message with the large fields on the route replaced, without reading those."""
+    if depth > _MAX_NESTING:
+        raise DecodeError(f"messages are nested more than {_MAX_NESTING} deep")
+    pieces: list[Buffer] = []
+    copied = start
+    for number, head, value_start, value_end in fields(buffer, start, end):
+        if value_end - value_start < LIFT_FROM_BYTES or number not in route:
+            continue
+        pieces.append(buffer[copied:head])
+        step = route[number]
+        if isinstance(step, dict):
+            nested = lift_bytes(buffer, value_start, value_end, step, depth + 1)
+            pieces += (field_head(number, len(nested)), nested)
+        else:
+            pieces.append(step(value_start, value_end - value_start))
+        copied = value_end
+    pieces.append(buffer[copied:end])
+    return b"".join(pieces)
