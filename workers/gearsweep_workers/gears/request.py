@@ -1,7 +1,6 @@
 """From a user's options and a model's inputs to the shapes of each gear."""
 
 import difflib
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -12,6 +11,7 @@ from typing import Literal
 from gearsweep_workers.dtypes import Dim, Shape, Type, shape_text
 from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.gears.request_pattern import (
+    Gear,
     Pattern,
     Slot,
     check_settled,
@@ -30,7 +30,6 @@ from gearsweep_workers.gears.request_syntax import (
 )
 from gearsweep_workers.options import ModelOptions
 
-Gear = dict[str, Shape | None]
 GearType = Literal["static", "dynamic", "batch", "image", "dims"]
 
 _ONNX_FORMATS = ("NCHW", "NCDHW", "ND")
@@ -55,8 +54,6 @@ class GearPlan:
     """What selects each gear in GE: a batch, a height and width, or the size of each of `axes`."""
     listed: list[str]
     """The inputs that the request lists, in the order that GE records."""
-    dim_names: list[str]
-    """The names of the inputs' open dims."""
     notes: list[str]
     """The parts of the request that had no effect on this model."""
 
@@ -85,6 +82,12 @@ def displaced_keys(keys: Collection[str]) -> set[str]:
     if "input_shape" in keys:
         displaced |= {"gears", "ge", "input_shape_range"}
     return displaced.difference(keys)
+
+
+def dim_names(inputs: Mapping[str, Type]) -> list[str]:
+    """Return the names that `dim` can use on a model."""
+    dims = (dim for type_ in inputs.values() for dim in type_.shape or ())
+    return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
 
 
 def check_dim_names(asked: Iterable[str], found: Collection[str]) -> None:
@@ -123,14 +126,14 @@ def plan_gears(
         axes = _varying_axes(gears)
     else:
         notes = _lay_over(pattern, request, options, formats)
-        gears = [pattern.shapes(rows) for rows in itertools.product(*pattern.factors)]
+        gears = pattern.gears()
         axes = _slot_axes(pattern)
     listed = pattern.listed or list(axes)
     if options.ge.dynamicNodeType is not None:  # A session orders the inputs by their index.
         listed = [name for name in inputs if name in listed]
         axes = {name: axes[name] for name in listed if name in axes}
     _check_gears(gears, pattern)
-    gear_type = _gear_type(request, pattern, gears, has_axes=bool(axes))
+    gear_type = _gear_type(pattern, gears, has_axes=bool(axes))
     ranges = _ranges(pattern)
     return GearPlan(
         gears=gears,
@@ -139,11 +142,10 @@ def plan_gears(
         largest={name: _largest(name, gears, ranges.get(name, {})) for name in inputs},
         ranges=ranges,
         axes=axes,
-        values=[list(row) for row in pattern.factors[0]]
+        values=[list(row) for row in pattern.factors[gear_type]]
         if gear_type in ("batch", "image")
         else [_sizes_at(gear, axes) for gear in gears],
         listed=listed,
-        dim_names=_dim_names(inputs),
         notes=notes,
     )
 
@@ -166,17 +168,19 @@ def _lay_over(
     if options.input_shape is not None and options.input_shape_range is not None:
         notes.append("input_shape_range took the place of input_shape")
 
-    # Named dims are placed first, so that the flags fill what is left, but they vary fastest.
+    flags = {"batch": request.batches, "image": request.images, "dims": request.dims}
+    pattern.factors.update({factor: rows for factor, rows in flags.items() if rows})
+    # From the most particular to the least: each fills only what is still open.
     unused = place_named_dims(pattern, options.dim)
     notes += [f"no open dim of this model is named {name!r}" for name in unused]
     if request.images:
-        place_images(pattern, request, options, formats)
+        place_images(pattern, options, formats)
     if request.batches:
-        place_batches(pattern, request, options)
+        place_batches(pattern, options)
     if request.dims:
         place_dims(pattern, request)
     if pattern.factors or (pattern.listed and not ranged):
-        check_settled(pattern, request)
+        check_settled(pattern, request, unused)
     return notes
 
 
@@ -257,16 +261,11 @@ def _sizes_at(gear: Gear, axes: dict[str, list[int]]) -> list[int]:
     return [Type(shape=gear[name]).dims[axis] for name in axes for axis in axes[name]]
 
 
-def _gear_type(request: Request, pattern: Pattern, gears: list[Gear], has_axes: bool) -> GearType:
-    if len(pattern.factors) == 1 and request.batches:
+def _gear_type(pattern: Pattern, gears: list[Gear], has_axes: bool) -> GearType:
+    if list(pattern.factors) == ["batch"]:
         return "batch"
-    if len(pattern.factors) == 1 and request.images:
+    if list(pattern.factors) == ["image"]:
         return "image"
     if has_axes or len(gears) > 1:
         return "dims"
     return "static" if all(Type(shape=s).is_static for s in gears[0].values()) else "dynamic"
-
-
-def _dim_names(inputs: Mapping[str, Type]) -> list[str]:
-    dims = (dim for type_ in inputs.values() for dim in type_.shape or ())
-    return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))

@@ -1,6 +1,7 @@
 """Laying a request over a model's inputs: which dim takes which of a gear's values."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -9,14 +10,16 @@ from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.gears.request_syntax import Entry, Range, Request, Values, entry_text
 from gearsweep_workers.options import ModelOptions
 
+Gear = dict[str, Shape | None]
+
 _IMAGE_AXES = {"NCHW": (2, 3), "NHWC": (1, 2)}
 _MOST_IMAGE_CHANNELS = 4
 
 
 class Slot(NamedTuple):
-    """A dim that takes a value of the gear: the `position` in a row of one of the factors."""
+    """A dim that takes a value of the gear: the `position` in a row of the named factor."""
 
-    factor: int
+    factor: str
     position: int
 
 
@@ -68,7 +71,7 @@ class Pattern:
             for name, type_ in inputs.items()
         }
         self.listed: list[str] = []
-        self.factors: list[Sequence[Values]] = []
+        self.factors: dict[str, list[Values]] = {}
 
     def __iter__(self) -> Iterator[Input]:
         """Yield the listed inputs as they were written, then the others in the model's order."""
@@ -86,10 +89,6 @@ class Pattern:
         shown = [f"{name!r} {shape_text(each.type.shape)}" for name, each in self.inputs.items()]
         more = f" and {len(shown) - 12} more" if len(shown) > 12 else ""
         return ", ".join(shown[:12]) + more or "no inputs"
-
-    def add_factor(self, rows: Sequence[Values]) -> int:
-        self.factors.append(rows)
-        return len(self.factors) - 1
 
     def list_entry(self, flag: str, name: str, entry: Entry, *, ranged: bool = False) -> None:
         """Give an input its written dims. Beside ranges, they must admit the model's own."""
@@ -110,9 +109,12 @@ class Pattern:
             target.dims.append(low if low == high else dim)
         self.listed.append(name)
 
-    def shapes(self, rows: Sequence[Values]) -> dict[str, Shape | None]:
-        """Return the gear that takes one row from each factor."""
+    def gears(self) -> list[Gear]:
+        """Return every combination of the factors' rows. The last factor varies fastest."""
+        combinations = itertools.product(*self.factors.values())
+        return [self._gear(dict(zip(self.factors, rows, strict=True))) for rows in combinations]
 
+    def _gear(self, rows: Mapping[str, Values]) -> Gear:
         def size(each: Input, axis: int, dim: Dim | Range | Slot) -> Dim:
             if isinstance(dim, Slot):
                 return rows[dim.factor][dim.position]
@@ -141,24 +143,21 @@ def place_named_dims(pattern: Pattern, sizes: Mapping[str, list[int]]) -> list[s
         if not places:
             unused.append(name)
             continue
-        slot = Slot(pattern.add_factor([(value,) for value in values]), 0)
+        pattern.factors[f"dim {name}"] = [(value,) for value in values]
         for each, axis in places:
-            each.put(axis, slot)
+            each.put(axis, Slot(f"dim {name}", 0))
     return unused
 
 
-def place_images(
-    pattern: Pattern, request: Request, options: ModelOptions, formats: Mapping[str, str]
-) -> None:
-    factor = pattern.add_factor(request.images)
-    images = 0
+def place_images(pattern: Pattern, options: ModelOptions, formats: Mapping[str, str]) -> None:
+    placed = False
     for each in pattern:
         axes = _image_axes(each, options.input_format or formats.get(each.name))
         if axes and set(axes) <= set(each.open_axes()):
-            images += 1
+            placed = True
             for position, axis in enumerate(axes):
-                each.put(axis, Slot(factor, position))
-    if images:
+                each.put(axis, Slot("image", position))
+    if placed:
         return
     if options.input_format not in (None, *_IMAGE_AXES):
         raise InvalidGear(
@@ -187,8 +186,7 @@ def _image_axes(each: Input, format_: str | None) -> tuple[int, int] | None:
     return _IMAGE_AXES.get(format_)
 
 
-def place_batches(pattern: Pattern, request: Request, options: ModelOptions) -> None:
-    slot = Slot(pattern.add_factor(request.batches), 0)
+def place_batches(pattern: Pattern, options: ModelOptions) -> None:
     axes = {each.name: _batch_axis(each, options) for each in pattern}
     batched = [(each, axis) for each in pattern if (axis := axes[each.name]) is not None]
     places = [(each, axis) for each, axis in batched if axis in each.open_axes()]
@@ -216,7 +214,7 @@ def place_batches(pattern: Pattern, request: Request, options: ModelOptions) -> 
     else:
         places = _fixed_batches(pattern, batched, options)
     for each, axis in places:
-        each.put(axis, slot)
+        each.put(axis, Slot("batch", 0))
 
 
 def _batch_axis(each: Input, options: ModelOptions) -> int | None:
@@ -248,7 +246,6 @@ def _fixed_batches(
 
 
 def place_dims(pattern: Pattern, request: Request) -> None:
-    factor = pattern.add_factor(request.dims)
     places = [
         (each, axis)
         for each in pattern
@@ -262,7 +259,7 @@ def place_dims(pattern: Pattern, request: Request) -> None:
             "fills with -1 in --input_shape"
         )
     for position, (each, axis) in enumerate(places):
-        each.put(axis, Slot(factor, position))
+        each.put(axis, Slot("dims", position))
 
 
 def list_by_position(pattern: Pattern, request: Request, sources: list[str]) -> None:
@@ -290,7 +287,7 @@ def list_by_position(pattern: Pattern, request: Request, sources: list[str]) -> 
         pattern.list_entry(request.flag, source, dims)
 
 
-def check_settled(pattern: Pattern, request: Request) -> None:
+def check_settled(pattern: Pattern, request: Request, unused: list[str]) -> None:
     """Refuse a request that would leave an input of its gears open."""
     for each in pattern:
         if each.dims is None and not each.type.composite:
@@ -309,4 +306,6 @@ def check_settled(pattern: Pattern, request: Request) -> None:
             mend = f"write {each.example(slots)}, or use --dynamic_dims"
         else:
             mend = f"add {each.example(slots)}"
+        if unused:
+            mend += f" (no dim is named {', '.join(map(repr, unused))})"
         each.refuse(f", and the request leaves dim {', '.join(map(str, axes))} open: {mend}")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -66,8 +66,9 @@ def parse_request(options: ModelOptions) -> Request:
     _check_named_dims(options.dim)
     _check_explicit_gears(options.gears)
     request = _parse_session(options) if _is_set(options, "ge") else _parse_flags(options)
-    factors = [request.batches, request.images, request.dims, options.gears, *options.dim.values()]
-    if (count := math.prod(len(factor) for factor in factors if factor)) > MAX_GEARS:
+    factors: list[Sized] = [request.batches, request.images, request.dims, options.gears]
+    count = math.prod(len(factor) or 1 for factor in (*factors, *options.dim.values()))
+    if count > MAX_GEARS:
         raise InvalidGear(f"{count} gears are asked for, and the limit is {MAX_GEARS} a model")
     return request
 
