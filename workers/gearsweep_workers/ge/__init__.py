@@ -1,0 +1,1 @@
+"""Ascend Graph Engine (GE) files: containers, dumps, and their graphs."""
