@@ -13,13 +13,13 @@ from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.gears.request_pattern import (
     Gear,
     Pattern,
-    Slot,
     check_settled,
     list_by_position,
     place_batches,
     place_dims,
     place_images,
     place_named_dims,
+    split_formula,
 )
 from gearsweep_workers.gears.request_syntax import (
     COMPANIONS,
@@ -87,7 +87,9 @@ def displaced_keys(keys: Collection[str]) -> set[str]:
 def dim_names(inputs: Mapping[str, Type]) -> list[str]:
     """Return the names that `dim` can use on a model."""
     dims = (dim for type_ in inputs.values() for dim in type_.shape or ())
-    return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
+    names = [dim for dim in dims if isinstance(dim, str)]
+    parts = (part for name in names for term in split_formula(name) for part in term)
+    return [name for name in dict.fromkeys((*names, *parts)) if name and not name.isdecimal()]
 
 
 def check_dim_names(asked: Iterable[str], found: Collection[str]) -> None:
@@ -242,7 +244,7 @@ def _ranges(pattern: Pattern) -> dict[str, dict[int, Range]]:
 
 def _slot_axes(pattern: Pattern) -> dict[str, list[int]]:
     axes = {
-        each.name: [axis for axis, dim in enumerate(each.dims or ()) if isinstance(dim, Slot)]
+        each.name: [axis for axis, dim in enumerate(each.dims or ()) if callable(dim)]
         for each in pattern
     }
     return {name: found for name, found in axes.items() if found}

@@ -1,9 +1,11 @@
 """Laying a request over a model's inputs: which dim takes which of a gear's values."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from gearsweep_workers.dtypes import Dim, Shape, Type, shape_text
 from gearsweep_workers.errors import InvalidGear
@@ -16,11 +18,12 @@ _IMAGE_AXES = {"NCHW": (2, 3), "NHWC": (1, 2)}
 _MOST_IMAGE_CHANNELS = 4
 
 
-class Slot(NamedTuple):
-    """A dim that takes a value of the gear: the `position` in a row of the named factor."""
+Slot = Callable[[Mapping[str, Values]], int]
+"""A dim that varies by gear: it finds its size, given the gear's row of each factor."""
 
-    factor: str
-    position: int
+
+def _value(factor: str, position: int) -> Slot:
+    return lambda rows: rows[factor][position]
 
 
 @dataclass
@@ -116,8 +119,8 @@ class Pattern:
 
     def _gear(self, rows: Mapping[str, Values]) -> Gear:
         def size(each: Input, axis: int, dim: Dim | Range | Slot) -> Dim:
-            if isinstance(dim, Slot):
-                return rows[dim.factor][dim.position]
+            if callable(dim):
+                return dim(rows)
             if isinstance(dim, Range):
                 return declared if isinstance(declared := each.declared(axis), str) else None
             return dim
@@ -132,21 +135,37 @@ class Pattern:
 
 def place_named_dims(pattern: Pattern, sizes: Mapping[str, list[int]]) -> list[str]:
     """Give a factor to each name that an open dim bears, and return the other names."""
-    unused = []
+    used = set()
+    for each in pattern:
+        for axis, dim in enumerate(each.dims or ()):
+            if isinstance(dim, str) and (terms := _terms(dim, sizes)):
+                used |= {part for term in terms for part in term}
+                each.put(axis, _formula(terms))
     for name, values in sizes.items():
-        places = [
-            (each, axis)
-            for each in pattern
-            for axis, dim in enumerate(each.dims or ())
-            if dim == name
-        ]
-        if not places:
-            unused.append(name)
-            continue
-        pattern.factors[f"dim {name}"] = [(value,) for value in values]
-        for each, axis in places:
-            each.put(axis, Slot(f"dim {name}", 0))
-    return unused
+        if name in used:
+            pattern.factors[f"dim {name}"] = [(value,) for value in values]
+    return [name for name in sizes if name not in used]
+
+
+def split_formula(dim: str) -> list[list[str]]:
+    """Read a name as a sum of products: `past + 2*new` is [["past"], ["2", "new"]]."""
+    return [[part.strip() for part in term.split("*")] for term in dim.split("+")]
+
+
+def _terms(dim: str, sizes: Mapping[str, list[int]]) -> list[list[str]] | None:
+    """Return a dim's formula, if `sizes` has every name in it."""
+    if dim in sizes:
+        return [[dim]]
+    terms = split_formula(dim)
+    names = {part for term in terms for part in term if not re.fullmatch("[0-9]{1,9}", part)}
+    return terms if names and names <= sizes.keys() else None
+
+
+def _formula(terms: list[list[str]]) -> Slot:
+    return lambda rows: sum(
+        math.prod(int(part) if part.isdecimal() else rows[f"dim {part}"][0] for part in term)
+        for term in terms
+    )
 
 
 def place_images(pattern: Pattern, options: ModelOptions, formats: Mapping[str, str]) -> None:
@@ -156,7 +175,7 @@ def place_images(pattern: Pattern, options: ModelOptions, formats: Mapping[str, 
         if axes and set(axes) <= set(each.open_axes()):
             placed = True
             for position, axis in enumerate(axes):
-                each.put(axis, Slot("image", position))
+                each.put(axis, _value("image", position))
     if placed:
         return
     if options.input_format not in (None, *_IMAGE_AXES):
@@ -195,7 +214,7 @@ def place_batches(pattern: Pattern, options: ModelOptions) -> None:
             first = next(each for each in pattern if each.listed)
             first.refuse(
                 ", and dynamic_batch_size needs an input whose first dim is -1: write "
-                f"{first.example({0: -1})}, or name another axis in batch_axes"
+                f"{first.example({0: -1})}, or name the batch axis in batch_axes"
             )
         # Once the batch has a place, another listed input takes it at its only -1.
         places += [
@@ -214,7 +233,7 @@ def place_batches(pattern: Pattern, options: ModelOptions) -> None:
     else:
         places = _fixed_batches(pattern, batched, options)
     for each, axis in places:
-        each.put(axis, Slot("batch", 0))
+        each.put(axis, _value("batch", 0))
 
 
 def _batch_axis(each: Input, options: ModelOptions) -> int | None:
@@ -259,7 +278,7 @@ def place_dims(pattern: Pattern, request: Request) -> None:
             "fills with -1 in --input_shape"
         )
     for position, (each, axis) in enumerate(places):
-        each.put(axis, Slot("dims", position))
+        each.put(axis, _value("dims", position))
 
 
 def list_by_position(pattern: Pattern, request: Request, sources: list[str]) -> None:
@@ -295,17 +314,15 @@ def check_settled(pattern: Pattern, request: Request, unused: list[str]) -> None
         if not (axes := each.open_axes()):
             continue
         names = dict.fromkeys(each.declared(axis) for axis in axes)
-        slots = {axis: -1 for axis, dim in enumerate(each.dims or ()) if isinstance(dim, Slot)}
+        slots = {axis: -1 for axis, dim in enumerate(each.dims or ()) if callable(dim)}
         if request.dims:
             mend = "list it, with sizes or with a -1 for each value that it takes from a gear"
         elif request.images and not request.batches and axes == [0]:
             mend = f"add --dynamic_batch_size, or write {each.example(slots)}"
         elif all(isinstance(name, str) for name in names):
             mend = "add " + " ".join(f"--dim {name}=SIZE" for name in names)
-        elif request.has_gear_flag or not slots:
-            mend = f"write {each.example(slots)}, or use --dynamic_dims"
         else:
-            mend = f"add {each.example(slots)}"
+            mend = f"give the size, as in {each.example(slots)}"
         if unused:
             mend += f" (no dim is named {', '.join(map(repr, unused))})"
         each.refuse(f", and the request leaves dim {', '.join(map(str, axes))} open: {mend}")

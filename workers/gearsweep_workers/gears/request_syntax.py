@@ -69,7 +69,8 @@ def parse_request(options: ModelOptions) -> Request:
     factors: list[Sized] = [request.batches, request.images, request.dims, options.gears]
     count = math.prod(len(factor) or 1 for factor in (*factors, *options.dim.values()))
     if count > MAX_GEARS:
-        raise InvalidGear(f"{count} gears are asked for, and the limit is {MAX_GEARS} a model")
+        asked = f"{count:,}" if count < 10**9 else "billions of"
+        raise InvalidGear(f"{asked} gears are asked for, and the limit is {MAX_GEARS} a model")
     return request
 
 
