@@ -204,7 +204,9 @@ def _stored(value: Any, kind: str) -> Any:
         case str():
             return value.encode()
         case Tensor():
-            return tensor_def(value, b"" if value.data is None else value.raw())
+            tensor = ir.TensorDef(data=b"" if value.data is None else value.raw())
+            descriptor_of(value).write(tensor.desc)
+            return tensor
         case Descriptor():
             value.write(descriptor := ir.TensorDescriptor())
             return descriptor
@@ -217,11 +219,8 @@ def _stored(value: Any, kind: str) -> Any:
     return bool(value) if kind == "b" else value
 
 
-def tensor_def(tensor: Tensor, data: bytes) -> ir.TensorDef:
-    stored = ir.TensorDef(data=data)
-    descriptor = tensor.descriptor if isinstance(tensor, GeTensor) else Descriptor.of(tensor.type)
-    descriptor.write(stored.desc)
-    return stored
+def descriptor_of(tensor: Tensor) -> Descriptor:
+    return tensor.descriptor if isinstance(tensor, GeTensor) else Descriptor.of(tensor.type)
 
 
 def described(tensor: Tensor, port: Descriptor) -> GeTensor:

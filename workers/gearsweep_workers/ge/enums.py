@@ -76,6 +76,10 @@ def dtype_text(dtype: int) -> str:
     return _TEXTS.get(dtype, "DT_UNDEFINED")
 
 
+def schema_name(dtype: int) -> str:
+    return _SCHEMA_NAMES.get(dtype, "DT_UNDEFINED")
+
+
 def parse_dtype(text: str) -> int:
     return _BY_TEXT.get(text, ir.DT_UNDEFINED)
 

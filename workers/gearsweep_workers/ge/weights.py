@@ -12,6 +12,7 @@ from gearsweep_workers.ge import enums
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.attributes import GeTensor
 from gearsweep_workers.ge.descriptors import Descriptor
+from gearsweep_workers.ge.pieces import Piece
 from gearsweep_workers.side_files import SideFiles
 from gearsweep_workers.tensors import FileRange
 
@@ -21,7 +22,7 @@ FILE_CONSTANT_FOLDER = "weight"
 @dataclass
 class Weights:
     side_files: SideFiles | None = None
-    lifted: Mapping[bytes, FileRange] = field(default_factory=dict)
+    lifted: Mapping[bytes, Piece] = field(default_factory=dict)
     """Large inline data, by the placeholder that took its place before parsing."""
     partitions: Mapping[bytes, FileRange | None] = field(default_factory=dict)
     """The weights of each block of an .om, by the name of the block's graph."""
@@ -49,11 +50,11 @@ class Weights:
         if not self.lifted:
             return {}
         return {
-            name: GeTensor(tensor.descriptor, self.lifted[tensor.data])
+            name: GeTensor(tensor.descriptor, place)
             for name, tensor in attrs.items()
             if isinstance(tensor, GeTensor)
             and isinstance(tensor.data, bytes)
-            and tensor.data in self.lifted
+            and isinstance(place := self.lifted.get(tensor.data), FileRange)
         }
 
     def _in_partition(self, value: GeTensor, scope: Sequence[bytes], owner: str) -> GeTensor:

@@ -1,0 +1,140 @@
+"""Writes a GE graph as an .air, a graph-only .om, or either kind of dump."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.ge import compression, onnx_dump
+from gearsweep_workers.ge.attributes import GeTensor, descriptor_of
+from gearsweep_workers.ge.container import graph_only_file
+from gearsweep_workers.ge.om import within_limit
+from gearsweep_workers.ge.pieces import (
+    MAX_MESSAGE_BYTES,
+    Piece,
+    Placeholders,
+    as_piece,
+    length_of,
+    write_file,
+)
+from gearsweep_workers.ge.text import printed
+from gearsweep_workers.ge.writer import write_model
+from gearsweep_workers.graph import Model, Names, Node
+from gearsweep_workers.options import Emit, ModelOptions
+from gearsweep_workers.source import GearWriter
+from gearsweep_workers.tensors import Data, FileRange, Tensor
+
+SUFFIXES = {
+    "air": ".air",
+    "om": ".om",
+    "om-compressed": ".om",
+    "ge-text": ".txt",
+    "ge-onnx": ".pbtxt",
+}
+SHARED_FROM_BYTES = 64 << 10
+_FRAMEWORK_ATTRS = ("node_def", "op_def", "func_def")
+_ROOM_FOR_OPERATORS = 256 << 20
+
+
+class GeWriter(GearWriter):
+    """`side_files` are the source's, by location: FileConstant operators keep pointing at them."""
+
+    def __init__(
+        self, folder: Path, emit: Emit, options: ModelOptions, side_files: Mapping[str, Path]
+    ) -> None:
+        self.folder = folder
+        self.emit = emit
+        self.saved_bytes: int | None = None
+        """What compression took off the last file."""
+        self._level = options.dump_level if emit in ("ge-text", "ge-onnx") else 1
+        self._may_share = emit == "air" and options.weights == "shared"
+        self._side_files = side_files
+        self._carried: set[Path] = set()
+        self._shared: dict[Data, str] = {}
+        self._file_names = Names(())
+
+    def write(self, model: Model, stem: str) -> Path:
+        return self.write_graph(model, stem, is_one_of_many=True)
+
+    def write_graph(self, model: Model, stem: str, *, is_one_of_many: bool) -> Path:
+        """Write one file. Large weights go to side files if gears share them, or if they must."""
+        stored = {tensor: as_piece(tensor) for tensor in model.constants.values() if tensor.data}
+        share_from = None
+        if self._may_share and length_of(stored.values()) > MAX_MESSAGE_BYTES - _ROOM_FOR_OPERATORS:
+            share_from = 1
+        elif self._may_share and is_one_of_many:
+            share_from = SHARED_FROM_BYTES
+        placeholders = Placeholders()
+        model_def = write_model(model, lambda node: self._place(node, placeholders, share_from))
+        pieces: Iterable[Piece]
+        match self.emit:
+            case "ge-text":
+                pieces = printed(model_def, placeholders)
+            case "ge-onnx":
+                pieces = printed(onnx_dump.encode(model_def, self._level), placeholders)
+            case "air":
+                pieces = within_limit(placeholders.serialise(model_def))
+            case _:
+                if self.emit == "om-compressed":
+                    plain_bytes = model_def.ByteSize()
+                    compression.compress([model_def])
+                    self.saved_bytes = plain_bytes - model_def.ByteSize()
+                pieces = graph_only_file(within_limit(placeholders.serialise(model_def)))
+        return write_file(self.path(stem), pieces)
+
+    def path(self, stem: str) -> Path:
+        return self.folder / (stem + SUFFIXES[self.emit])
+
+    def carry(self, side_file: Path) -> None:
+        """Copy a side file of the source to where the source's own references will find it."""
+        if side_file not in self._carried:
+            self._carried.add(side_file)
+            whole = FileRange(side_file, 0, side_file.stat().st_size)
+            for location, path in self._side_files.items():
+                if path == side_file:
+                    write_file(self.folder / location, [whole])
+
+    def _place(
+        self, node: Node, placeholders: Placeholders, share_from: int | None
+    ) -> Mapping[str, Any]:
+        tensors = {name: value for name, value in node.attrs.items() if isinstance(value, Tensor)}
+        if not tensors and self._level == 1:
+            return node.attrs
+        attrs = dict(node.attrs)
+        if self._level > 1:
+            for name in _FRAMEWORK_ATTRS:
+                attrs.pop(name, None)
+        for name, tensor in tensors.items():
+            is_weight = name == "value" and node.op in ("Const", "Constant")
+            if name == "value" and node.op == "FileConstant":
+                del attrs[name]
+                if isinstance(tensor.data, FileRange):
+                    self.carry(tensor.data.path)
+            elif is_weight and self._level > 1 and self.emit == "ge-text":
+                del attrs[name]
+            elif isinstance(tensor.data, tuple):
+                raise Unsupported(f"{node} holds ONNX strings, which a GE file cannot")
+            elif tensor.data:
+                piece = as_piece(tensor)
+                if is_weight:
+                    attrs.pop("location", None)
+                    attrs.pop("length", None)
+                data = None
+                if is_weight and share_from and (length := length_of([piece])) >= share_from:
+                    attrs |= {"location": self._share(tensor, node), "length": length}
+                else:
+                    data = placeholders.hold(piece)
+                attrs[name] = GeTensor(descriptor_of(tensor), data)
+        return attrs
+
+    def _share(self, tensor: Tensor, node: Node) -> str:
+        if tensor.data not in self._shared:
+            # In lower case, since some file systems do not tell the cases apart.
+            name = re.sub(r"[^a-z0-9_-]", "_", f"{node.op}_{node.name}".lower())[:200]
+            location = f"air_weight/{self._file_names.fresh(name)}_file"
+            write_file(self.folder / location, [as_piece(tensor)])
+            self._shared[tensor.data] = location
+        return self._shared[tensor.data]

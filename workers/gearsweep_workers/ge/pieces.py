@@ -1,0 +1,132 @@
+"""ModelDef messages whose large tensors never pass through memory, in either direction."""
+
+from __future__ import annotations
+
+import mmap
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from gearsweep_workers.errors import BadInput
+from gearsweep_workers.ge import ir_pb2 as ir
+from gearsweep_workers.tensors import FileRange, Tensor
+from gearsweep_workers.wire import Route, field_head, fields, lift_bytes
+
+Piece = bytes | FileRange | Tensor
+"""A part of a file that is yet to be written."""
+
+MAX_MESSAGE_BYTES = 2**31 - 1
+_CHUNK_BYTES = 1 << 20
+_PATH_TO_DATA = (
+    ir.ModelDef.GRAPH_FIELD_NUMBER,
+    ir.GraphDef.OP_FIELD_NUMBER,
+    ir.OpDef.ATTR_FIELD_NUMBER,
+    ir.Attr.VALUE_FIELD_NUMBER,
+    ir.AttrDef.T_FIELD_NUMBER,
+    ir.TensorDef.DATA_FIELD_NUMBER,
+)
+
+
+def length_of(pieces: Iterable[Piece]) -> int:
+    return sum(map(_length, pieces))
+
+
+def _length(piece: Piece) -> int:
+    if isinstance(piece, Tensor):
+        return piece.nbytes
+    return len(piece) if isinstance(piece, bytes) else piece.length
+
+
+def as_piece(tensor: Tensor) -> Piece:
+    """Return a tensor's stored bytes, which need not be as many as its shape implies."""
+    return tensor.data if isinstance(tensor.data, bytes | FileRange) else tensor
+
+
+def chunks(piece: Piece) -> Iterator[bytes]:
+    starts = range(0, _length(piece), _CHUNK_BYTES)
+    if isinstance(piece, FileRange):
+        for start in starts:
+            length = min(_CHUNK_BYTES, piece.length - start)
+            yield FileRange(piece.path, piece.offset + start, length).read()
+    else:
+        data = piece if isinstance(piece, bytes) else piece.raw()
+        yield from (data[start : start + _CHUNK_BYTES] for start in starts)
+
+
+def write_file(path: Path, pieces: Iterable[Piece]) -> Path:
+    """Write a file, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("wb") as file:
+            for piece in pieces:
+                if isinstance(piece, FileRange):
+                    piece.copy_to(file)
+                else:
+                    file.write(piece if isinstance(piece, bytes) else piece.raw())
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return path
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+        yield buffer
+
+
+class Placeholders:
+    """Short ASCII tokens that stand for tensor data inside messages."""
+
+    def __init__(self) -> None:
+        self.prefix = secrets.token_hex(12).encode()  # Random, so that no file can hold one.
+        self.held: dict[bytes, Piece] = {}
+
+    def hold(self, piece: Piece) -> bytes:
+        token = b"%s%08d" % (self.prefix, len(self.held))
+        self.held[token] = piece
+        return token
+
+    def parse(self, where: FileRange) -> ir.ModelDef:
+        """Parse a ModelDef, with a token in place of each large tensor's data."""
+
+        def lift(offset: int, length: int) -> bytes:
+            token = self.hold(FileRange(where.path, offset, length))
+            return ir.TensorDef(data=token).SerializeToString()
+
+        route: Route = {_PATH_TO_DATA[-1]: lift}
+        for number in reversed(_PATH_TO_DATA[:-1]):
+            route = {number: route}
+        if where.length > MAX_MESSAGE_BYTES:
+            raise BadInput("the model definition is larger than the 2 GiB that protobuf allows")
+        try:
+            with mapped(where.path) as buffer:
+                encoded = lift_bytes(buffer, where.offset, where.offset + where.length, route)
+            model = ir.ModelDef.FromString(encoded)
+        except DecodeError as error:
+            raise BadInput(f"the model definition is truncated or damaged ({error})") from None
+        if not model.graph:
+            raise BadInput("the model definition is truncated or damaged: it holds no graph")
+        return model
+
+    def serialise(self, model: ir.ModelDef) -> list[Piece]:
+        """Encode a ModelDef, with the data in place of each token."""
+        encoded = model.SerializeToString()
+        return self._splice(encoded, 0, len(encoded), 0) if self.held else [encoded]
+
+    def _splice(self, encoded: bytes, start: int, end: int, depth: int) -> list[Piece]:
+        if depth == len(_PATH_TO_DATA):
+            return [self.held[encoded[start:end]]]
+        pieces: list[Piece] = []
+        for number, head, value_start, value_end in fields(encoded, start, end):
+            if (
+                number == _PATH_TO_DATA[depth]
+                and encoded.find(self.prefix, value_start, value_end) >= 0
+            ):
+                nested = self._splice(encoded, value_start, value_end, depth + 1)
+                pieces += (encoded[start:head], field_head(number, length_of(nested)), *nested)
+                start = value_end
+        return [*pieces, encoded[start:end]]

@@ -1,0 +1,121 @@
+"""The gears that a multi-batch graph already has, whether compiled or only merged."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gearsweep_workers.dtypes import Shape, Type
+from gearsweep_workers.errors import BadInput
+from gearsweep_workers.ge.records import graph_record, parent_outputs
+from gearsweep_workers.graph import Graph, Model, Node
+
+SHAPE_INPUT = "ascend_mbatch_shape_data"
+
+Gear = dict[str, Shape | None]
+
+
+def read_gears(model: Model) -> list[Gear]:
+    """Return each gear's input shapes, without the input that selects it. Most models have none."""
+    sources = graph_record(model.graph).sources
+    inputs = {
+        name: sources[name].attrs if name in sources else {}
+        for name in model.graph.inputs
+        if name != SHAPE_INPUT
+        and not (name in sources and sources[name].attrs.get("_is_multi_batch_shape_data"))
+    }
+    selector = _selector(model.graph)
+    rows = _gear_values(selector.attrs) if selector else []
+    listed = {
+        name: _tuple(attrs, "_all_origin_gears_inputs", str) for name, attrs in inputs.items()
+    }
+    count = len(rows) or max(map(len, listed.values()), default=0)
+    gears: list[Gear] = [{name: model.type(name).shape for name in inputs} for _ in range(count)]
+    if selector:
+        order = _tuple(selector.attrs, "user_designate_shape_order", str)
+        open_dims = {
+            name: _tuple(inputs[name], "_mbatch_origin_input_dims", int)
+            for name in (*order, *inputs)
+            if name in inputs
+        }
+        for gear, row in zip(gears, rows, strict=True):
+            gear |= _spread(row, open_dims)
+    for name, entries in listed.items():
+        for gear, entry in zip(gears, entries, strict=False):
+            gear[name] = _numbers(entry.rpartition(":")[2])  # format:dtype:name:bytes:rank:dims
+    return gears
+
+
+def gear_models(model: Model) -> list[Model]:
+    """Return, for measuring, the part of a model that runs in each gear. A static model has one."""
+    selector = _selector(model.graph)
+    return [
+        _gear_model(model, number, gear, selector) for number, gear in enumerate(read_gears(model))
+    ] or [model]
+
+
+def _selector(graph: Graph) -> Node | None:
+    """Find the Case, or an older compiler's switch, that lists the gears."""
+    return next((node for node in graph.walk() if _gear_values(node.attrs)), None)
+
+
+def _gear_values(attrs: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    rows = (_tuple(attrs, f"_pred_value_{number}", int) for number in itertools.count())
+    return list(itertools.takewhile(bool, rows))
+
+
+def _spread(values: tuple[int, ...], open_dims: Mapping[str, tuple[int, ...]]) -> Gear:
+    """An input that is open in as many dims as a gear has takes it whole; others take turns."""
+    shapes: Gear = {}
+    cursor = 0
+    for name, dims in open_dims.items():
+        count = sum(dim < 0 for dim in dims)
+        own = iter(values if count == len(values) else values[cursor : cursor + count])
+        cursor += count
+        if count:
+            shapes[name] = tuple(dim if dim >= 0 else next(own, None) for dim in dims)
+    return shapes
+
+
+def _gear_model(model: Model, number: int, gear: Gear, selector: Node | None) -> Model:
+    graph, label = model.graph, f"Batch_{number}"
+    shapes = dict(gear)
+    nodes = []
+    for node in graph.nodes:
+        if node is selector and number < len(node.graphs):
+            slot, branch = list(node.graphs.items())[number]
+            nodes.append(node.replace(graphs={slot: branch}))
+            for index, value in zip(parent_outputs(branch), branch.outputs, strict=True):
+                if 0 <= index < len(node.outputs):
+                    shapes[node.outputs[index]] = model.type(value).shape
+        elif node.attrs.get("_batch_label", label) == label:
+            nodes.append(node)
+    shapes |= _stamped_outputs(graph, number)
+    types = {name: Type(model.type(name).dtype, shape) for name, shape in shapes.items()}
+    graph = replace(graph, nodes=nodes, inputs=tuple(gear))
+    return replace(model, graph=graph, types=model.types | types)
+
+
+def _stamped_outputs(graph: Graph, number: int) -> Gear:
+    """Read NetOutput's `gear,output,dims` entries. Gear -1 marks an output that never changes."""
+    sink = graph_record(graph).sink
+    stamps = _tuple(sink.attrs, "_dynamic_output_dims", str) if sink else ()
+    entries = [entry for entry in map(_numbers, stamps) if len(entry) >= 2]
+    fixed = {entry[1] for entry in entries if entry[0] == -1}
+    varying = [name for index, name in enumerate(graph.outputs) if index not in fixed]
+    own = sorted(entry[1:] for entry in entries if entry[0] == number)
+    return {name: entry[1:] for name, entry in zip(varying, own, strict=False)}
+
+
+def _tuple(attrs: Mapping[str, Any], name: str, kind: type) -> tuple[Any, ...]:
+    value = attrs.get(name)
+    return value if isinstance(value, tuple) and value and isinstance(value[0], kind) else ()
+
+
+def _numbers(listed: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(number) for number in listed.split(",") if number.strip())
+    except ValueError:
+        raise BadInput(f"a gear of the model has the shape {listed[:80]!r}") from None

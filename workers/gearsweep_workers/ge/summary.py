@@ -1,0 +1,103 @@
+"""What the tables and `inspect` say about a GE graph."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from gearsweep_workers.dtypes import DType, dtype_name
+from gearsweep_workers.ge import enums
+from gearsweep_workers.ge.attributes import NamedAttrs
+from gearsweep_workers.ge.descriptors import Descriptor
+from gearsweep_workers.ge.records import all_graphs, all_ops, op_record
+from gearsweep_workers.graph import Model, Node
+from gearsweep_workers.rows import Port
+
+_PRECISION_MODES = {
+    0: "force_fp16",
+    1: "allow_fp32_to_fp16",
+    2: "allow_mix_precision",
+    3: "must_keep_origin_dtype",
+    4: "force_fp32",
+    6: "allow_fp32_to_bf16",
+    8: "allow_mix_precision_bf16",
+    9: "cube_hif8",
+    10: "mixed_hif8",
+}
+
+
+def operators(model: Model) -> Iterator[Node]:
+    """Yield the operators of every graph as GE counts them: Data, Const and NetOutput too."""
+    for graph in all_graphs(model):
+        yield from all_ops(graph)
+
+
+def op_counts(model: Model) -> Counter[str]:
+    return Counter(node.op for node in operators(model))
+
+
+def format_counts(model: Model) -> Counter[str]:
+    """Count the tensors that operators produce, by storage format."""
+    return Counter(p.format.name for node in operators(model) for p in op_record(node).outputs)
+
+
+def output_bytes(node: Node) -> int:
+    return sum(port.nbytes for port in op_record(node).outputs)
+
+
+def ports(model: Model) -> tuple[list[Port], list[Port]]:
+    """Return the inputs and outputs: origin shapes, with the stored data types and formats."""
+    graph = model.graph
+    described = {
+        name: port
+        for node in all_ops(graph)
+        for name, port in zip(node.outputs, op_record(node).outputs, strict=False)
+    }
+
+    def port(name: str) -> Port:
+        value_type, descriptor = model.type(name), described.get(name, Descriptor())
+        dtype = dtype_name(value_type.dtype)
+        if value_type.dtype == DType.UNDEFINED:
+            dtype = enums.schema_name(descriptor.dtype).removeprefix("DT_").lower()
+        dims = value_type.shape
+        shape = None if dims is None else [dim if isinstance(dim, int) else -1 for dim in dims]
+        return Port(name, dtype, shape, str(descriptor.format))
+
+    return [port(name) for name in graph.inputs], [port(name) for name in graph.outputs]
+
+
+class Settings:
+    """How a model was compiled, from the attributes of its models and root graphs."""
+
+    def __init__(self, scopes: Sequence[Mapping[str, Any]]) -> None:
+        # A dump keeps the compiler's options in nested attributes, such as GraphOptions.
+        nested = [v.attrs for attrs in scopes for v in attrs.values() if isinstance(v, NamedAttrs)]
+        self._scopes = [*scopes, *nested]
+
+    @property
+    def compiler_version(self) -> str | None:
+        return self._text("atc_version", "compiler_version", "opp_version")
+
+    @property
+    def soc(self) -> str | None:
+        return self._text("soc_version", "ge.socVersion") or self._flag("soc_version")
+
+    @property
+    def precision_mode(self) -> str | None:
+        numbers = (attrs.get("graph_precision_mode") for attrs in self._scopes)
+        return (
+            self._flag("precision_mode(?:_v2)?")
+            or self._text("ge.exec.precision_mode", "ge.exec.precision_mode_v2")
+            or next((_PRECISION_MODES[n] for n in numbers if n in _PRECISION_MODES), None)
+            or (_PRECISION_MODES[0] if self._text("atc_cmdline") else None)  # ATC's default.
+        )
+
+    def _text(self, *names: str) -> str | None:
+        found = (attrs.get(name) for name in names for attrs in self._scopes)
+        return next((value for value in found if value and isinstance(value, str)), None)
+
+    def _flag(self, pattern: str) -> str | None:
+        given = re.findall(rf"--{pattern}[= ][\"']?([\w.-]+)", self._text("atc_cmdline") or "")
+        return given[-1] if given else None
