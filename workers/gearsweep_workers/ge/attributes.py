@@ -90,6 +90,12 @@ def read_attrs(entries: Entries) -> dict[str, Any]:
     return {text(entry.key): read_value(entry.value) for entry in entries}
 
 
+def tuple_of(attrs: Mapping[str, Any], name: str, kind: type) -> tuple[Any, ...]:
+    """Return a list attribute, or no items where it is absent or a file gives it another kind."""
+    value = attrs.get(name)
+    return value if isinstance(value, tuple) and value and isinstance(value[0], kind) else ()
+
+
 def read_value(stored: ir.AttrDef) -> Any:
     """Return an attribute's value, or None where it has none."""
     kind = stored.WhichOneof("value")

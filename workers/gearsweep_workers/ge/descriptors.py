@@ -12,6 +12,8 @@ from gearsweep_workers.ge import enums
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.entries import by_key, put, remove, text
 from gearsweep_workers.ge.enums import ND, RESERVED, Format
+from gearsweep_workers.layout.names import named_layout
+from gearsweep_workers.layout.recipes import arranged, default_c0, storage_shape
 
 Dims = tuple[int, ...]
 """A shape as GE writes it: -1 is an unknown dim."""
@@ -111,12 +113,17 @@ class Descriptor:
         )
 
     def _storage_shape(self, dims: Dims) -> Dims:
-        origin, storage = self.origin_format.name, self.format.name
-        if self.format.is_tiled:
-            raise Unsupported(f"a tensor stored as {self.format} cannot be given a new shape")
-        if len(dims) == len(origin) and sorted(origin) == sorted(storage):
-            return tuple(dims[origin.index(axis)] for axis in storage)
-        return dims
+        stored, dtype = self.format, enums.to_onnx(self.dtype)
+        c0, groups = stored.c0 or default_c0(dtype), stored.sub or 1
+        layout = named_layout(self.origin_format.name, stored.name, len(dims), c0, groups)
+        if not stored.is_tiled:
+            return arranged(dims, layout.order, 1) if layout else dims
+        if layout is None or min(dims, default=0) < 0:
+            raise Unsupported(
+                f"a tensor of format {self.origin_format} that is stored as {stored} cannot take "
+                f"the shape {list(dims)}: start from a graph of an earlier stage"
+            )
+        return storage_shape(dims, layout)
 
     def write(self, target: ir.TensorDescriptor) -> None:
         """Write the stored descriptor, changed only where a field no longer agrees with it."""

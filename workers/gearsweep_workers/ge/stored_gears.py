@@ -9,6 +9,7 @@ from typing import Any
 
 from gearsweep_workers.dtypes import Shape, Type
 from gearsweep_workers.errors import BadInput
+from gearsweep_workers.ge.attributes import tuple_of
 from gearsweep_workers.ge.records import graph_record, parent_outputs
 from gearsweep_workers.graph import Graph, Model, Node
 
@@ -29,14 +30,14 @@ def read_gears(model: Model) -> list[Gear]:
     selector = _selector(model.graph)
     rows = _gear_values(selector.attrs) if selector else []
     listed = {
-        name: _tuple(attrs, "_all_origin_gears_inputs", str) for name, attrs in inputs.items()
+        name: tuple_of(attrs, "_all_origin_gears_inputs", str) for name, attrs in inputs.items()
     }
     count = len(rows) or max(map(len, listed.values()), default=0)
     gears: list[Gear] = [{name: model.type(name).shape for name in inputs} for _ in range(count)]
     if selector:
-        order = _tuple(selector.attrs, "user_designate_shape_order", str)
+        order = tuple_of(selector.attrs, "user_designate_shape_order", str)
         open_dims = {
-            name: _tuple(inputs[name], "_mbatch_origin_input_dims", int)
+            name: tuple_of(inputs[name], "_mbatch_origin_input_dims", int)
             for name in (*order, *inputs)
             if name in inputs
         }
@@ -62,7 +63,7 @@ def _selector(graph: Graph) -> Node | None:
 
 
 def _gear_values(attrs: Mapping[str, Any]) -> list[tuple[int, ...]]:
-    rows = (_tuple(attrs, f"_pred_value_{number}", int) for number in itertools.count())
+    rows = (tuple_of(attrs, f"_pred_value_{number}", int) for number in itertools.count())
     return list(itertools.takewhile(bool, rows))
 
 
@@ -101,17 +102,12 @@ def _gear_model(model: Model, number: int, gear: Gear, selector: Node | None) ->
 def _stamped_outputs(graph: Graph, number: int) -> Gear:
     """Read NetOutput's `gear,output,dims` entries. Gear -1 marks an output that never changes."""
     sink = graph_record(graph).sink
-    stamps = _tuple(sink.attrs, "_dynamic_output_dims", str) if sink else ()
+    stamps = tuple_of(sink.attrs, "_dynamic_output_dims", str) if sink else ()
     entries = [entry for entry in map(_numbers, stamps) if len(entry) >= 2]
     fixed = {entry[1] for entry in entries if entry[0] == -1}
     varying = [name for index, name in enumerate(graph.outputs) if index not in fixed]
     own = sorted(entry[1:] for entry in entries if entry[0] == number)
     return {name: entry[1:] for name, entry in zip(varying, own, strict=False)}
-
-
-def _tuple(attrs: Mapping[str, Any], name: str, kind: type) -> tuple[Any, ...]:
-    value = attrs.get(name)
-    return value if isinstance(value, tuple) and value and isinstance(value[0], kind) else ()
 
 
 def _numbers(listed: str) -> tuple[int, ...]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gearsweep_workers.dtypes import DType, dtype_name
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.attributes import NamedAttrs
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import all_graphs, all_ops, op_record
+from gearsweep_workers.ge.records import DATA_OPS, all_graphs, all_ops, model_record, op_record
 from gearsweep_workers.graph import Model, Node
 from gearsweep_workers.rows import Port
 
@@ -65,7 +66,15 @@ def ports(model: Model) -> tuple[list[Port], list[Port]]:
         shape = None if dims is None else [dim if isinstance(dim, int) else -1 for dim in dims]
         return Port(name, dtype, shape, str(descriptor.format))
 
-    return [port(name) for name in graph.inputs], [port(name) for name in graph.outputs]
+    # A RefData that an operator writes to is a node of the graph, and still an input of the model.
+    written = [node.outputs[0] for node in graph.nodes if node.op in DATA_OPS and node.outputs]
+    outputs = [port(name) for name in graph.outputs]
+    stamped = model_record(model).attrs.get("attr_model_out_nodes_name")
+    if isinstance(stamped, tuple) and len(stamped) == len(outputs):
+        # The compiler records each output as node:port:name, with the source model's name for it.
+        names = [re.sub(r"^.*?:\d+:(?=.)", "", str(entry)) for entry in stamped]
+        outputs = [replace(each, name=name) for each, name in zip(outputs, names, strict=True)]
+    return [port(name) for name in (*graph.inputs, *written)], outputs
 
 
 class Settings:
