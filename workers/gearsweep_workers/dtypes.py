@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 
@@ -79,12 +80,7 @@ class Type(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        if self.shape is None:
-            return False
-        for dim in self.shape:  # noqa: SIM110 - on the hot path, and twice as fast as all()
-            if dim.__class__ is not int:
-                return False
-        return True
+        return _is_static(self.shape)
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -94,13 +90,24 @@ class Type(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size in memory, or 0 where it depends on the data."""
-        return byte_count(self.dtype, math.prod(self.dims)) if self.is_static else 0
+        return _nbytes(self)
 
     def __str__(self) -> str:
         return dtype_name(self.dtype) + shape_text(self.shape)
 
 
 UNKNOWN = Type()
+
+
+# A model has few distinct shapes, and every stage asks these of every value.
+@lru_cache(maxsize=1 << 14)
+def _is_static(shape: Shape | None) -> bool:
+    return shape is not None and not any(dim is None or isinstance(dim, str) for dim in shape)
+
+
+@lru_cache(maxsize=1 << 14)
+def _nbytes(value: Type) -> int:
+    return byte_count(value.dtype, math.prod(value.dims)) if value.is_static else 0
 
 
 def shape_text(shape: Shape | None) -> str:

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.gears.gear import Gear, InputShapes
+from gearsweep_workers.gears.request import GearPlan, plan_gears
 from gearsweep_workers.graph import Model
 from gearsweep_workers.options import ModelOptions
 from gearsweep_workers.rows import ModelRow
+
+
+class Runnable(NamedTuple):
+    """An ONNX file that ONNX Runtime can load, and its graph."""
+
+    path: Path
+    model: Model
 
 
 class GearWriter(ABC):
@@ -15,7 +27,7 @@ class GearWriter(ABC):
 
     @abstractmethod
     def write(self, model: Model, stem: str) -> Path:
-        """Write one file, whole or not at all, and return its path."""
+        """Write one file and return its path."""
 
 
 class Source(ABC):
@@ -24,6 +36,8 @@ class Source(ABC):
     path: Path
     format: str
     model: Model
+    decompress_seconds: float | None = None
+    """The part of the reading that went on decompression, in a format that has any."""
 
     def describe(self, row: ModelRow) -> None:  # noqa: B027 - most formats have nothing to add
         """Fill in the columns that only this format has."""
@@ -32,5 +46,26 @@ class Source(ABC):
         """Return the gears of a compiled file, which can get no others; else None."""
         return None
 
+    def plan(self, options: ModelOptions) -> GearPlan:
+        return plan_gears(
+            options, {name: self.model.type(name) for name in self.model.graph.inputs}
+        )
+
+    def gear_maker(self, options: ModelOptions) -> Callable[[InputShapes], Gear] | None:
+        """Return what makes gears, or None where the model is only to be written as it stands."""
+        return None
+
+    def merged(self, gears: Sequence[Model], plan: GearPlan) -> Model:
+        """Return one model that holds the plan's gears."""
+        raise Unsupported(f"gears of a {self.format} file cannot be merged")
+
     @abstractmethod
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter: ...
+
+    def runnable(self, new_folder: Callable[[], Path]) -> Runnable:
+        """Return the untouched source in a form that runs, made in a scratch folder if need be."""
+        raise Unsupported(f"a {self.format} file cannot be run")
+
+    def runnable_gear(self, path: Path, model: Model, new_folder: Callable[[], Path]) -> Runnable:
+        """Return the same for a file that this source's writer made of a model."""
+        return Runnable(path, model)

@@ -19,6 +19,10 @@ from gearsweep_workers.errors import BadInput, Unsupported
 Array = npt.NDArray[Any]
 
 
+def numpy_type(dtype: int) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(dtype)
+
+
 @dataclass(frozen=True, slots=True)
 class FileRange:
     path: Path
@@ -68,7 +72,7 @@ class Tensor:
     @classmethod
     def of(cls, values: npt.ArrayLike, dtype: int | None = None) -> Tensor:
         """Make a tensor of NumPy's type for the values, or of the given one."""
-        array = np.asarray(values, helper.tensor_dtype_to_np_dtype(dtype) if dtype else None)
+        array = np.asarray(values, numpy_type(dtype) if dtype else None)
         if array.dtype.kind in "iufb" and array.dtype.isbuiltin == 1:
             return cls(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array.tobytes())
         proto = numpy_helper.from_array(array)
@@ -100,8 +104,7 @@ class Tensor:
             return self.data().reshape(self.shape)
         if self.dtype == DType.STRING or byte_count(self.dtype, 8) < 8:
             return numpy_helper.to_array(self.proto())
-        numpy_type = helper.tensor_dtype_to_np_dtype(self.dtype)
-        return np.frombuffer(self.raw(), numpy_type).reshape(self.shape)
+        return np.frombuffer(self.raw(), numpy_type(self.dtype)).reshape(self.shape)
 
     def tolist(self) -> list[Any]:
         """Return the values as a flat list."""

@@ -49,22 +49,16 @@ def is_text(path: Path) -> bool:
 
 
 def parse_file(path: Path) -> ModelProto:
-    with path.open("rb") as file:
-        head = file.read(64)
-        if not head:
-            raise BadInput("the file is empty: download or export it again")
-        if head.startswith(b"version https://git-lfs"):
-            raise BadInput("the file is a Git LFS pointer, not a model: run `git lfs pull`")
-        if is_text(path):
-            return _parse_text(path)
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            try:
-                model = ModelProto.FromString(lift_bytes(mapped, 0, len(mapped), _WEIGHTS))
-            except DecodeError as error:
-                raise BadInput(
-                    f"the file is truncated or is not an ONNX model ({error}): "
-                    "download or export it again"
-                ) from None
+    if is_text(path):
+        return _parse_text(path)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        try:
+            model = ModelProto.FromString(lift_bytes(mapped, 0, len(mapped), _WEIGHTS))
+        except DecodeError as error:
+            raise BadInput(
+                f"the file is truncated or is not an ONNX model ({error}): "
+                "download or export it again"
+            ) from None
     if not model.graph.output or not (model.opset_import or model.ir_version < 3):
         lacking = "opset imports" if model.graph.output else "graph with outputs"
         raise BadInput(f"the file is truncated or is not an ONNX model: it has no {lacking}")

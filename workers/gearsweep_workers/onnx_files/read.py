@@ -93,9 +93,9 @@ class _Reader:
     def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
         self._declare([*proto.value_info, *proto.output, *proto.input], scope)
         for dense in proto.initializer:
-            self._add_constant(*scope.resolve([dense.name]), self._tensors.dense(dense))
+            self._add_constant(dense.name, scope, self._tensors.dense(dense))
         for sparse in proto.sparse_initializer:
-            self._add_constant(*scope.resolve([sparse.values.name]), self._tensors.sparse(sparse))
+            self._add_constant(sparse.values.name, scope, self._tensors.sparse(sparse))
         listed = scope.resolve(value.name for value in proto.input)
         inputs = tuple(name for name in listed if name not in self._constants)
         nodes = in_running_order(self._nodes(proto.node, scope))
@@ -108,7 +108,8 @@ class _Reader:
             if not scope.depth or value.name in scope.values:
                 self._types[scope.values.get(value.name, value.name)] = read_type(value.type)
 
-    def _add_constant(self, name: str, tensor: Tensor) -> None:
+    def _add_constant(self, name: str, scope: _Scope, tensor: Tensor) -> None:
+        name = scope.values.get(name, name)
         self._constants[name] = tensor
         self._types[name] = tensor.type
 
@@ -123,7 +124,7 @@ class _Reader:
             if self._functions and (function := self._functions.get((domain, op, proto.overload))):
                 nodes += self._call(function, Node(op, inputs, outputs), attributes, scope)
             elif op == "Constant" and not domain and len(attributes) == len(outputs) == 1:
-                self._add_constant(outputs[0], self._constant(attributes[0][0]))
+                self._add_constant(proto.output[0], scope, self._constant(attributes[0][0]))
             else:
                 name = proto.name and self._node_names.fresh(prefix + proto.name)
                 node = Node(op, inputs, outputs, EMPTY, name, domain, EMPTY, proto.doc_string)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.gears.gear import Gear, InputShapes
+from gearsweep_workers.gears.merge import merge_gears
+from gearsweep_workers.gears.request import GearPlan
+from gearsweep_workers.gears.stage import GearMaker
 from gearsweep_workers.graph import Model
 from gearsweep_workers.onnx_files.parse import TensorReader, is_text, parse_file
 from gearsweep_workers.onnx_files.read import read_model
 from gearsweep_workers.onnx_files.write import OnnxWriter
 from gearsweep_workers.options import ModelOptions
 from gearsweep_workers.side_files import SideFiles
-from gearsweep_workers.source import GearWriter, Source
+from gearsweep_workers.source import GearWriter, Runnable, Source
 
 
 class OnnxSource(Source):
@@ -30,14 +35,20 @@ class OnnxSource(Source):
             return self.model
         return read_model(self._proto, self._tensors, inline=False)
 
+    def gear_maker(self, options: ModelOptions) -> Callable[[InputShapes], Gear]:
+        return GearMaker(self.model, options).make
+
+    def merged(self, gears: Sequence[Model], plan: GearPlan) -> Model:
+        return merge_gears(gears)
+
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
         if options.emit not in (None, "onnx"):
             raise Unsupported(f"an ONNX model cannot be written as {options.emit}: drop --emit")
         return OnnxWriter(folder, embed_weights=options.weights == "embedded")
 
-    def runnable(self, scratch: Path) -> Path:
+    def runnable(self, new_folder: Callable[[], Path]) -> Runnable:
         if not is_text(self.path):
-            return self.path
-        binary = scratch / "source.onnx"
+            return Runnable(self.path, self.model)
+        binary = new_folder() / "source.onnx"
         binary.write_bytes(self._proto.SerializeToString())
-        return binary
+        return Runnable(binary, self.model)

@@ -1,0 +1,262 @@
+"""If, Loop and Scan in a gear."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from onnx import TypeProto
+
+from gearsweep_workers.dtypes import UNKNOWN, Dim, DType, Type
+from gearsweep_workers.errors import BadInput, InvalidGear
+from gearsweep_workers.graph import Graph, Node
+from gearsweep_workers.graph_edits import defined_names, renamed
+from gearsweep_workers.tensors import Tensor
+
+if TYPE_CHECKING:
+    from gearsweep_workers.gears.specialise import Handler, Specialiser
+
+_MAX_UNROLLED_TRIPS = 512
+_MAX_UNROLLED_NODES = 200_000
+
+
+def union(a: Type, b: Type) -> Type:
+    """Return the narrowest type that covers both."""
+    if a == b:
+        return a
+    if a.composite or b.composite:
+        proto = element = TypeProto.FromString(a.composite or b.composite)
+        while (kind := element.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            element = getattr(element, kind).elem_type
+        if kind == "tensor_type":
+            element.tensor_type.ClearField("shape")
+        return Type(composite=proto.SerializeToString())
+    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+        return Type(a.dtype or b.dtype)
+    shape = tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
+    return Type(a.dtype or b.dtype, shape)
+
+
+def _scalar(gear: Specialiser, name: str) -> int | None:
+    tensor = gear.constants.get(gear.resolve(name))
+    return int(tensor.tolist()[0]) if tensor and tensor.size == 1 else None
+
+
+def _body(gear: Specialiser, graph: Graph, inputs: Sequence[Type | Tensor]) -> Graph:
+    if len(inputs) != len(graph.inputs):
+        raise BadInput(f"graph {graph.name!r} has {len(graph.inputs)} inputs, not {len(inputs)}")
+    gear.forget(defined_names(graph))
+    for name, value in zip(graph.inputs, inputs, strict=True):
+        gear.declare(name, value.type if isinstance(value, Tensor) else value)
+        if isinstance(value, Tensor):
+            gear.bind(name, gear.constant(value))
+    with gear.subgraph() as nodes:
+        for node in graph.nodes:
+            gear.add(node)
+    return gear.graph_like(graph, nodes, [gear.resolve(name) for name in graph.outputs])
+
+
+def _settled_body(
+    gear: Specialiser, graph: Graph, inputs: list[Type | Tensor], carried: range, first_output: int
+) -> Graph:
+    """Widen the carried inputs' types until one more trip changes none of them."""
+    while True:
+        body = _body(gear, graph, inputs)
+        results = body.outputs[first_output : first_output + len(carried)]
+        before = [gear.types[graph.inputs[index]] for index in carried]
+        after = [union(a, gear.types[name]) for a, name in zip(before, results, strict=True)]
+        if after == before:
+            return body
+        inputs[carried.start : carried.stop] = after
+
+
+def _stacked(item: Type, axis: int, count: Dim) -> Type:
+    if item.shape is None:
+        return item
+    axis %= len(item.shape) + 1
+    return Type(item.dtype, (*item.shape[:axis], count, *item.shape[axis:]))
+
+
+def add_opaque(gear: Specialiser, node: Node) -> None:
+    """Add an operator whose use of its subgraphs we do not know, trusting what they declare."""
+    graphs = {
+        slot: _body(gear, graph, [gear.source.type(name) for name in graph.inputs])
+        for slot, graph in node.graphs.items()
+    }
+    gear.keep(node.replace(graphs=graphs), gear.annotated(node))
+
+
+def _if(gear: Specialiser, node: Node) -> bool:
+    decided = _scalar(gear, node.inputs[0])
+    if decided is not None:
+        branch = node.graphs["then_branch" if decided else "else_branch"]
+        for inner in branch.nodes:
+            gear.add(inner)
+        for name, result in zip(node.outputs, branch.outputs, strict=True):
+            gear.bind(name, result)
+        return True
+    graphs, failures = {}, {}
+    for slot, branch in node.graphs.items():
+        graphs[slot], failure = _branch(gear, branch, node.inputs[0])
+        if failure:
+            failures[slot] = failure
+            gear.notes[node.outputs[0]] = f"the {slot} of {node} fails if it is taken: {failure}"
+    runnable = [graph for slot, graph in graphs.items() if slot not in failures]
+    if not runnable:
+        raise InvalidGear(f"neither branch of {node} can run: {failures['then_branch']}")
+    results = zip(runnable[0].outputs, runnable[-1].outputs, strict=True)
+    gear.keep(
+        node.replace(graphs=graphs), [union(gear.types[a], gear.types[b]) for a, b in results]
+    )
+    return True
+
+
+def _branch(gear: Specialiser, graph: Graph, condition: str) -> tuple[Graph, InvalidGear | None]:
+    failure = None
+    with gear.subgraph() as nodes:
+        for node in graph.nodes:
+            try:
+                gear.add(node)
+            except InvalidGear as error:
+                failure = failure or error
+                _add_failing(gear, node, condition)
+    return gear.graph_like(graph, nodes, [gear.resolve(name) for name in graph.outputs]), failure
+
+
+def _add_failing(gear: Specialiser, node: Node, condition: str) -> None:
+    """Keep a node that cannot run, so that it fails when reached and not when the gear loads.
+
+    Runtimes check static shapes in every branch as they load. So its inputs are reshaped to
+    their own shapes plus a zero that is only known at run time.
+    """
+    lone = Graph([node], (), ())
+    own = set(defined_names(lone))
+    gear.forget(own)
+    flag = gear.op("Cast", condition, to=DType.INT64)
+    zero = gear.op("Sub", flag, flag)
+    hidden = {}
+    for name in dict.fromkeys(node.reads()):
+        value = gear.resolve(name)
+        if name not in own and gear.types[value].is_static and gear.types[value].shape:
+            sizes = gear.op("Add", gear.constant(gear.types[value].dims), zero)
+            hidden[name] = gear.op("Reshape", value, sizes)
+    node = renamed(lone, hidden, "").nodes[0]
+    try:
+        gear.add(node)
+    except InvalidGear:  # A wrong rank, which no reshaping hides.
+        gear.forget(own)
+        captured = {name: gear.resolve(name) for name in node.reads()}
+        gear.keep(renamed(Graph([node], (), ()), captured, "").nodes[0], gear.annotated(node))
+
+
+def _loop(gear: Specialiser, node: Node) -> bool:
+    graph, trips, condition, initial = (
+        node.graphs["body"],
+        node.input(0),
+        node.input(1),
+        node.inputs[2:],
+    )
+    count = _scalar(gear, trips)
+    enters = _scalar(gear, condition) if condition else 1
+    if (enters == 0 or (count is not None and count <= 0)) and len(node.outputs) <= len(initial):
+        for name, value in zip(node.outputs, initial, strict=False):
+            gear.bind(name, value)
+        return True
+    # The counter and the condition are scalars or lists of one, as the body declares them.
+    counter, flag = ((1,) * len(gear.source.type(name).shape or ()) for name in graph.inputs[:2])
+    inputs: list[Type | Tensor] = [Type(DType.INT64, counter), Tensor.of(np.ones(flag, bool))]
+    inputs += [gear.types[name] for name in initial]
+    body = _settled_body(gear, graph, inputs, range(2, len(inputs)), first_output=1)
+
+    results = [gear.types[name] for name in body.outputs[1:]]
+    carried = [
+        result if result.composite else gear.types[name]
+        for name, result in zip(graph.inputs[2:], results, strict=False)
+    ]
+    length = (
+        max(count, 0) if count is not None and enters and _scalar(gear, body.outputs[0]) else None
+    )
+    types = carried + [_stacked(item, 0, length) for item in results[len(initial) :]]
+    inner = (gear.types[name] for each in body.nodes for name in each.outputs if name)
+    varies = not all(value.is_static for value in (*types, *inner))
+    predictable = enters and (count is not None or not trips)
+    if not (varies and predictable and _unroll(gear, node, count, counter, flag)):
+        gear.keep(node.replace(graphs={"body": body}), types[: len(node.outputs)])
+    return True
+
+
+def _unroll(
+    gear: Specialiser,
+    node: Node,
+    count: int | None,
+    counter: tuple[int, ...],
+    flag: tuple[int, ...],
+) -> bool:
+    """Write out a loop whose shapes change from trip to trip, if that makes them all static."""
+    graph, carried = node.graphs["body"], list(node.inputs[2:])
+    local = list(defined_names(graph))
+    scanned: list[list[str]] = [[] for _ in graph.outputs[1 + len(carried) :]]
+    with gear.subgraph() as nodes:
+        trip, goes_on = 0, True
+        while goes_on and trip != count:
+            gear.unrolled_nodes += len(local)
+            if trip >= _MAX_UNROLLED_TRIPS or gear.unrolled_nodes > _MAX_UNROLLED_NODES:
+                return False
+            names = {name: gear.fresh(f"{name}_trip{trip}") for name in local}
+            copy = renamed(graph, names, f"/{names[graph.inputs[0]]}")
+            given = [
+                gear.constant(np.full(counter, trip)),
+                gear.constant(np.ones(flag), DType.BOOL),
+            ]
+            for name, value in zip(copy.inputs, given + carried, strict=True):
+                gear.bind(name, value)
+            for inner in copy.nodes:
+                gear.add(inner)
+            condition, *results = map(gear.resolve, copy.outputs)
+            settled = (gear.types[name].is_static or name in gear.sequences for name in results)
+            if _scalar(gear, condition) is None or not all(settled):
+                return False
+            carried = results[: len(carried)]
+            for items, item in zip(scanned, results[len(carried) :], strict=True):
+                items.append(gear.op("Unsqueeze", item, axes=[0]))
+            trip, goes_on = trip + 1, bool(_scalar(gear, condition))
+        if trip == 0:
+            return False
+        results = carried + [gear.op("Concat", *items, axis=0) for items in scanned]
+    gear.nodes += nodes
+    for name, result in zip(node.outputs, results, strict=False):
+        gear.bind(name, result)
+    return True
+
+
+def _scan(gear: Specialiser, node: Node) -> bool:
+    if gear.opset < 9:  # That Scan has a batch axis and lengths of its own.
+        return False
+    states = len(node.inputs) - node.attrs["num_scan_inputs"]
+    inputs: list[Type | Tensor] = [gear.types[name] for name in node.inputs[:states]]
+    lengths: set[Dim] = set()
+    for index, name in enumerate(node.inputs[states:]):
+        dtype, shape, _ = gear.types[name]
+        if shape:
+            axis = scan_axis(node, "scan_input_axes", index) % len(shape)
+            lengths.add(shape[axis])
+            shape = shape[:axis] + shape[axis + 1 :]
+        inputs.append(Type(dtype, shape))
+    sizes = sorted(length for length in lengths if isinstance(length, int))
+    if len(sizes) > 1:
+        raise InvalidGear(f"{node} scans inputs of the different lengths {sizes}")
+    body = _settled_body(gear, node.graphs["body"], inputs, range(states), first_output=0)
+    types = [gear.types.get(name, UNKNOWN) for name in body.inputs[:states]]
+    for index, name in enumerate(body.outputs[states:]):
+        axis = scan_axis(node, "scan_output_axes", index)
+        types.append(_stacked(gear.types[name], axis, sizes[0] if sizes else None))
+    gear.keep(node.replace(graphs={"body": body}), types)
+    return True
+
+
+def scan_axis(node: Node, attribute: str, index: int) -> int:
+    return int(node.attrs[attribute][index]) if attribute in node.attrs else 0
+
+
+HANDLERS: dict[str, Handler] = {"If": _if, "Loop": _loop, "Scan": _scan}

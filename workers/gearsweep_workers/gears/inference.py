@@ -1,0 +1,132 @@
+"""The types of one node's outputs, worked out once for all like nodes in all gears."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+
+from onnx import IR_VERSION, ModelProto, checker, defs, helper, shape_inference
+
+from gearsweep_workers import operators
+from gearsweep_workers.dtypes import UNKNOWN, DType, Type
+from gearsweep_workers.errors import BadInput
+from gearsweep_workers.gears.shape_checks import CHECKS
+from gearsweep_workers.gears.shape_rules import RULES
+from gearsweep_workers.gears.site import Fact, Site, type_of
+from gearsweep_workers.graph import Node
+from gearsweep_workers.onnx_files.protos import (
+    StoredAttributes,
+    lone_node_proto,
+    read_type,
+    type_proto,
+)
+from gearsweep_workers.tensors import Tensor
+
+_RUNTIME_DOMAINS = ("", "com.microsoft")
+_ERROR_TAG = re.compile(r"\[\w+InferenceError\] *")
+
+
+def node_key(node: Node, facts: Hashable) -> Hashable:
+    """Return what two nodes share exactly when they compute the same from the same inputs."""
+    attrs = node.attrs if node.attrs.__class__ is StoredAttributes else tuple(node.attrs.items())
+    outputs = 1 if len(node.outputs) == 1 else tuple(map(bool, node.outputs))
+    return node.op, node.domain, attrs, outputs, facts
+
+
+def lone_node_model(node: Node, facts: Sequence[Fact], opsets: Mapping[str, int]) -> bytes:
+    """Return a model of one node, with its known inputs as initializers."""
+    imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+    least = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    model = ModelProto(ir_version=max(least, 4), opset_import=imports)
+    proto = lone_node_proto(node)
+    model.graph.node.append(proto)
+    for name, fact in zip(proto.input, facts, strict=True):
+        if isinstance(fact, Tensor):
+            model.graph.initializer.append(fact.proto(name))
+        elif name:
+            model.graph.input.add(name=name, type=type_proto(fact))
+    for name in filter(None, proto.output):
+        model.graph.output.add(name=name)
+    return model.SerializeToString()
+
+
+class Inference:
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self.opsets = opsets
+        self._imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+        self._memo: dict[Hashable, Sequence[Type] | None] = {}
+
+    def schema(self, node: Node) -> defs.OpSchema | None:
+        return operators.schema(node.op, self.opsets.get(node.domain, 1), node.domain)
+
+    def output_types(self, node: Node, facts: tuple[Fact, ...]) -> Sequence[Type] | None:
+        """Return None where nothing is known of the operator. Raise if the node cannot run."""
+        key = node_key(node, facts)
+        try:
+            return self._memo[key]
+        except KeyError:
+            types = self._memo[key] = self._infer(Site(node, facts, self.opsets[""]))
+            return types
+
+    def _infer(self, site: Site) -> Sequence[Type] | None:
+        node = site.node
+        given = [type_of(fact) for name, fact in zip(node.inputs, site.facts, strict=True) if name]
+        if not all(value.dtype or value.composite for value in given):
+            return None
+        schema = self.schema(node)
+        types: Sequence[Type]
+        if schema and schema.has_type_and_shape_inference_function:
+            types = self._by_onnx(site, schema)
+        elif node.op in RULES and not node.domain:
+            types = [UNKNOWN] * len(node.outputs)
+        else:
+            return self._by_runtime(site) if node.domain in _RUNTIME_DOMAINS else None
+        if node.domain:
+            return types
+        if node.op in RULES:
+            with suppress(operators.NotConstant):
+                types = RULES[node.op](site, types)
+        if node.op in CHECKS and all(value.is_static for value in given):
+            with suppress(operators.NotConstant):
+                for problem in CHECKS[node.op](site, types[0]):
+                    raise site.impossible(problem)
+        return types
+
+    def _by_onnx(self, site: Site, schema: defs.OpSchema) -> list[Type]:
+        proto = lone_node_proto(site.node)
+        named = [(name, fact) for name, fact in zip(proto.input, site.facts, strict=True) if name]
+        try:
+            found = shape_inference.infer_node_outputs(
+                schema,
+                proto,
+                {name: type_proto(type_of(fact)) for name, fact in named},
+                {name: fact.proto() for name, fact in named if isinstance(fact, Tensor)},
+                opset_imports=self._imports,
+                ir_version=IR_VERSION,
+            )
+        except checker.ValidationError as error:
+            raise BadInput(f"{site.node} is not valid ONNX: {error}") from None
+        except (shape_inference.InferenceError, ValueError, IndexError, RuntimeError) as error:
+            raise site.impossible(_ERROR_TAG.sub("", str(error)).strip()) from None
+        if any(dim.dim_value < 0 for each in found.values() for dim in each.tensor_type.shape.dim):
+            raise site.impossible("an output would have a negative size")
+        return [read_type(found[name]) if name in found else UNKNOWN for name in proto.output]
+
+    def _by_runtime(self, site: Site) -> list[Type] | None:
+        """ONNX Runtime knows its own operators, and those that ONNX defines only by a body."""
+        from gearsweep_workers.runtime import CannotRun, Session
+
+        try:
+            found = iter(
+                Session(lone_node_model(site.node, site.facts, self.opsets)).output_types()
+            )
+        except CannotRun:
+            return None
+        return [_runtime_type(*next(found)) if name else UNKNOWN for name in site.node.outputs]
+
+
+def _runtime_type(name: str, dims: list[int | str | None]) -> Type:
+    dtype = DType.__members__.get(name.removeprefix("tensor(").removesuffix(")").upper())
+    # It reports a scalar and an unknown rank alike.
+    return Type(dtype, tuple(dims) or None) if dtype else UNKNOWN

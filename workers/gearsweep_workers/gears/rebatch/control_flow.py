@@ -1,0 +1,105 @@
+"""Batch rules of If, Loop and Scan. All samples must take the same way through them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gearsweep_workers.gears.control_flow import scan_axis
+from gearsweep_workers.gears.rebatch.tracer import Place, Rule, Tracer
+from gearsweep_workers.graph import Graph, Node
+from gearsweep_workers.graph_edits import defined_names
+
+Places = Sequence[Place | None]
+
+
+def _set(graph: Tracer, names: Sequence[str], places: Places) -> None:
+    graph.places.update((n, p) for n, p in zip(names, places, strict=False) if n and p)
+
+
+def _conformed(graph: Tracer, names: Sequence[str], places: Places, node: Node) -> tuple[str, ...]:
+    return tuple(
+        graph.conformed(name, place, graph.size_along(name, place.axis), node) if place else name
+        for name, place in zip(names, places, strict=True)
+    )
+
+
+def _traced(graph: Tracer, body: Graph, inputs: Places) -> Graph:
+    for name in defined_names(body):
+        graph.places.pop(name, None)
+    _set(graph, body.inputs, inputs)
+    with graph.subgraph() as nodes:
+        for node in body.nodes:
+            graph.trace(node)
+    return Graph(nodes, body.inputs, body.outputs, body.name, body.origin)
+
+
+def _conform_outputs(graph: Tracer, body: Graph, places: Places, node: Node) -> None:
+    with graph.subgraph() as nodes:
+        body.outputs = _conformed(graph, body.outputs, places, node)
+    body.nodes += nodes
+
+
+def _if(graph: Tracer, node: Node) -> None:
+    if node.inputs[0] in graph.places:
+        raise graph.mixes_samples(node)
+    branches = {slot: _traced(graph, body, ()) for slot, body in node.graphs.items()}
+    results = zip(*(body.outputs for body in branches.values()), strict=True)
+    places = [graph.places.get(a) or graph.places.get(b) for a, b in results]
+    for body in branches.values():
+        _conform_outputs(graph, body, places, node)
+    _set(graph, node.outputs, places)
+    graph.add(node.replace(graphs=branches))
+
+
+def _settled(
+    graph: Tracer, node: Node, inputs: list[Place | None], carried: slice, first_output: int
+) -> Graph:
+    """Trace a body until every carried value that gains a batch in it has one from the start."""
+    while True:
+        body = _traced(graph, node.graphs["body"], inputs)
+        places = list(map(graph.places.get, body.outputs))
+        results = slice(first_output, first_output + len(inputs[carried]))
+        joined = [a or b for a, b in zip(inputs[carried], places[results], strict=True)]
+        if joined == inputs[carried]:
+            places[results] = joined
+            _conform_outputs(graph, body, places, node)
+            return body
+        inputs[carried] = joined
+
+
+def _shifted(place: Place | None, axis: int, by: int) -> Place | None:
+    """Follow the batch when an axis is inserted (1) or removed (-1)."""
+    return place and place._replace(axis=place.axis + by * (place.axis >= axis))
+
+
+def _loop(graph: Tracer, node: Node) -> None:
+    inputs = list(map(graph.places.get, node.inputs))
+    body = _settled(graph, node, inputs, slice(2, None), first_output=1)
+    if any(inputs[:2]) or body.outputs[0] in graph.places:
+        raise graph.mixes_samples(node)
+    scanned = [_shifted(graph.places.get(name), 0, 1) for name in body.outputs[len(inputs) - 1 :]]
+    _set(graph, node.outputs, inputs[2:] + scanned)
+    graph.add(node.replace(_conformed(graph, node.inputs, inputs, node), graphs={"body": body}))
+
+
+def _scan(graph: Tracer, node: Node) -> None:
+    if graph.opset < 9:
+        raise graph.no_rule(node)
+    states = len(node.inputs) - node.attrs["num_scan_inputs"]
+    inputs = list(map(graph.places.get, node.inputs))
+    for index, name in enumerate(node.inputs[states:]):
+        axis = scan_axis(node, "scan_input_axes", index) % len(graph.shape(name))
+        if name in graph.places and graph.places[name].axis == axis:
+            raise graph.mixes_samples(node)
+        inputs[states + index] = _shifted(graph.places.get(name), axis, -1)
+    body = _settled(graph, node, inputs, slice(states), first_output=0)
+    outputs = inputs[:states]
+    for index, name in enumerate(body.outputs[states:]):
+        axis = scan_axis(node, "scan_output_axes", index) % (len(graph.shape(name)) + 1)
+        outputs.append(_shifted(graph.places.get(name), axis, 1))
+    _set(graph, node.outputs, outputs)
+    initial = _conformed(graph, node.inputs[:states], inputs[:states], node)
+    graph.add(node.replace(initial + node.inputs[states:], graphs={"body": body}))
+
+
+RULES: dict[str, Rule] = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -1,0 +1,309 @@
+"""The batch rule of each operator: what to copy, what to rewrite, and where the batch comes out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from gearsweep_workers.gears.kernels import slice_along
+from gearsweep_workers.gears.rebatch import axes as labelled
+from gearsweep_workers.gears.rebatch.axes import AXES, Axes, AxesOf, Labels, all_but
+from gearsweep_workers.gears.rebatch.tracer import NotStatic, Place, Rule, Tracer
+from gearsweep_workers.graph import Node
+
+# Operators that keep their form.
+
+
+def aligned(graph: Tracer, node: Node, axes: Axes) -> Node:
+    """Return the node with the batch on one free axis in all inputs, and place its outputs."""
+    labels = [axes.inputs[at] if at < len(axes.inputs) else () for at in range(len(node.inputs))]
+    inputs = list(node.inputs)
+    batched = [at for at, name in enumerate(inputs) if name in graph.places]
+
+    def weakness(at: int) -> tuple[bool, bool, int]:
+        place = graph.places[inputs[at]]
+        is_mixed = not labels[at] or labels[at][place.axis] is None
+        return place.loose, is_mixed, -graph.size_along(inputs[at], place.axis)
+
+    lead = min(batched, key=weakness)
+    if weakness(lead)[1]:
+        inputs[lead] = _on_a_free_axis(graph, inputs[lead], labels[lead], node)
+    place = graph.places[inputs[lead]]
+    label = labels[lead][place.axis]
+    holders = {
+        at: each.index(label) for at, each in enumerate(labels) if inputs[at] and label in each
+    }
+    size = max(graph.size_along(inputs[at], axis) for at, axis in holders.items())
+
+    for at in batched:
+        if at not in holders:
+            inputs[at], holders[at] = _given_the_axis(graph, node, inputs[at], labels[at], label)
+    for at, axis in holders.items():
+        serves_all = inputs[at] not in graph.places and graph.size_along(inputs[at], axis) == 1
+        if not (serves_all and axes.broadcasts):
+            inputs[at] = graph.conformed(inputs[at], place._replace(axis=axis), size, node)
+    for name, each in zip(node.outputs, axes.outputs, strict=False):
+        if name:
+            graph.places[name] = place._replace(axis=each.index(label))
+    return node.replace(tuple(inputs))
+
+
+def _on_a_free_axis(graph: Tracer, name: str, labels: Labels, node: Node) -> str:
+    free = [axis for axis, label in enumerate(labels) if label is not None]
+    if not free or not graph.places[name].loose:
+        raise graph.mixes_samples(node)
+    dims = graph.dims(name)
+    in_place = [p for p in _places_after(graph.elements_before(name), dims, 1) if p.axis in free]
+    place = min(in_place or map(Place, free), key=lambda place: dims[place.axis] != 1)
+    return graph.moved(name, place._replace(loose=True))
+
+
+def _given_the_axis(
+    graph: Tracer, node: Node, name: str, labels: Labels, label: Hashable
+) -> tuple[str, int]:
+    """Pad an input that broadcasts to the others' rank, so that it has their batch axis."""
+    if node.op not in labelled.ELEMENTWISE or not isinstance(label, int) or graph.source_size > 1:
+        raise graph.mixes_samples(node)
+    dims = (1,) * (-label - len(labels)) + graph.dims(name)
+    return graph.absorbed(graph.exposed(name), dims, Place(0, loose=True)), 0
+
+
+def _by_labels(axes_of: AxesOf) -> Rule:
+    return lambda graph, node: graph.add(aligned(graph, node, axes_of(graph, node)))
+
+
+# Operators that hold sizes.
+
+
+def _places_after(before: int, dims: tuple[int, ...], batch: int) -> Iterator[Place]:
+    """Yield each place in a shape that has so many blocks before it in memory."""
+    for axis, size in enumerate(dims):
+        outer, rest = divmod(before, math.prod(dims[:axis]))
+        if outer and not rest and size % (outer * batch) == 0:
+            yield Place(axis, outer)
+
+
+def _reshape(graph: Tracer, node: Node) -> None:
+    data, dims = node.inputs[0], graph.dims(node.outputs[0])
+    if data not in graph.places or 0 in dims:
+        raise NotStatic
+    place, batch = graph.places[data], graph.source_size
+    found = list(_places_after(graph.elements_before(data), dims, batch))
+    if node.op == "Flatten":
+        side = place.axis >= len(graph.dims(data)[: node.attrs.get("axis", 1)])
+        found = [each for each in found if each.axis == side]
+    # An axis of its own is what the author meant, if there is one: [1,16,1,1] to [1,16].
+    found = [each for each in found if dims[each.axis] == batch] or found
+    if not found and batch == 1 and dims:  # [5,1,8] to [4,10] cuts across the batch.
+        data = graph.moved(data, Place(0))
+        found, place = [Place(0)], Place(0, loose=True)
+    if not found:
+        raise graph.mixes_samples(node)
+    place = found[0]._replace(loose=place.loose or len(found) > 1)
+    graph.places[node.outputs[0]] = place
+    target = graph.constant(graph.grown(dims, place.axis))
+    graph.add(Node("Reshape", (data, target), node.outputs, name=node.name))
+
+
+def _squeeze(graph: Tracer, node: Node) -> None:
+    dims = graph.dims(node.inputs[0])
+    dropped = graph.argument(node, "axes") or [at for at, size in enumerate(dims) if size == 1]
+    labels = all_but(graph, node, dropped).inputs[0]
+    if labels[graph.places[node.inputs[0]].axis] is None:
+        _reshape(graph, node)
+    else:
+        axes = Axes([labels], [[label for label in labels if label is not None]])
+        graph.add(graph.with_arguments(aligned(graph, node, axes), axes=dropped))
+
+
+def _expand(graph: Tracer, node: Node) -> None:
+    data, dims = node.inputs[0], graph.dims(node.outputs[0])
+    place = graph.places[data]
+    axis = place.axis + len(dims) - len(graph.dims(data))
+    if graph.size_along(data, place.axis) != dims[axis]:  # One mask for each of a sample's heads.
+        place = place._replace(loose=True)
+        data = graph.conformed(data, place, dims[axis], node)
+    graph.places[node.outputs[0]] = place._replace(axis=axis)
+    graph.add(node.replace((data, graph.constant(graph.grown(dims, axis)))))
+
+
+def _tile(graph: Tracer, node: Node) -> None:
+    place = graph.places[node.inputs[0]]
+    copies = graph.dims(node.outputs[0])[place.axis] // graph.dims(node.inputs[0])[place.axis]
+    loose = place.loose or (copies > 1 and graph.source_size == 1)
+    graph.places[node.outputs[0]] = Place(place.axis, place.outer * copies, loose)
+    graph.add(node)
+
+
+def _resize(graph: Tracer, node: Node) -> None:
+    before, after = graph.dims(node.inputs[0]), graph.dims(node.outputs[0])
+    listed = [axis % len(before) for axis in node.attrs.get("axes", range(len(before)))]
+    scales, sizes = graph.argument(node, "scales") or (), graph.argument(node, "sizes")
+    changed = [axis for axis in listed if before[axis] != after[axis]]
+    changed += [axis for axis, scale in zip(listed, scales, strict=False) if scale != 1]
+    if sizes and node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        changed = listed
+    node = aligned(graph, node, all_but(graph, node, changed))
+    axis = graph.places[node.outputs[0]].axis
+    if sizes and axis in listed:
+        node = graph.with_arguments(node, sizes=graph.grown(sizes, listed.index(axis)))
+    graph.add(node)
+
+
+# Operators that cut or join. Along the batch's own axis they must keep whole batches together.
+
+
+def _firm_place(graph: Tracer, name: str, axis: int) -> Place | None:
+    place = graph.places.get(name)
+    return (
+        place if place and not place.loose and place.axis == axis % len(graph.shape(name)) else None
+    )
+
+
+def _block(graph: Tracer, name: str, place: Place) -> int:
+    return graph.size_along(name, place.axis) // place.outer
+
+
+def _slice(graph: Tracer, node: Node) -> None:
+    data = node.inputs[0]
+    starts, ends = (graph.argument(node, name) or [] for name in ("starts", "ends"))
+    axes = graph.argument(node, "axes") or list(range(len(starts)))
+    steps = graph.argument(node, "steps") or [1] * len(starts)
+    sizes = [graph.size_along(data, axis) for axis in axes]
+    taken = list(map(slice_along, sizes, starts, ends, steps))
+    cut = [at for at, size in enumerate(sizes) if taken[at] != range(size)]
+    blockwise = [at for at in cut if _firm_place(graph, data, axes[at])]
+    node = aligned(
+        graph, node, all_but(graph, node, [axes[at] for at in cut if at not in blockwise])
+    )
+    place = graph.places[node.outputs[0]]
+    for at in (at for at, axis in enumerate(axes) if axis % len(graph.shape(data)) == place.axis):
+        block, rows = _block(graph, node.inputs[0], place), taken[at]
+        if not rows or (len(rows) > 1 and rows.step != 1) or rows[0] % block or len(rows) % block:
+            raise graph.mixes_samples(node)
+        starts[at], ends[at], steps[at] = (
+            graph.scaled(rows[0]),
+            graph.scaled(rows[0] + len(rows)),
+            1,
+        )
+        graph.places[node.outputs[0]] = place._replace(outer=len(rows) // block)
+        node = graph.with_arguments(node, starts=starts, ends=ends)
+        if node.input(4):
+            node = graph.with_arguments(node, axes=axes, steps=steps)
+    graph.add(node)
+
+
+def _split(graph: Tracer, node: Node) -> None:
+    axis = node.attrs.get("axis", 0)
+    place = _firm_place(graph, node.inputs[0], axis)
+    if place is None:
+        graph.add(aligned(graph, node, all_but(graph, node, [axis])))
+        return
+    block = _block(graph, node.inputs[0], place)
+    sizes = [graph.size_along(name, axis) for name in node.outputs]
+    if any(size % block or not size for size in sizes):
+        raise graph.mixes_samples(node)
+    for name, size in zip(node.outputs, sizes, strict=True):
+        graph.places[name] = place._replace(outer=size // block)
+    plain = node.replace(attrs={"axis": axis})
+    graph.add(graph.with_arguments(plain, split=list(map(graph.scaled, sizes))))
+
+
+def _concat(graph: Tracer, node: Node) -> None:
+    axis = node.attrs["axis"]
+    places = [place for name in node.inputs if (place := _firm_place(graph, name, axis))]
+    if len(places) < len(node.inputs):
+        graph.add(aligned(graph, node, all_but(graph, node, [axis], len(node.inputs))))
+        return
+    if len({_block(graph, *pair) for pair in zip(node.inputs, places, strict=True)}) > 1:
+        raise graph.mixes_samples(node)
+    graph.places[node.outputs[0]] = Place(places[0].axis, sum(place.outer for place in places))
+    graph.add(node)
+
+
+# Operators whose indices count across the batch. Each sample gets its own view of the data.
+
+
+def _finish(graph: Tracer, node: Node, result: str, place: Place, *, last: bool = False) -> None:
+    dims = graph.dims(node.outputs[0])
+    if graph.source_size > 1 or not dims or 0 in dims:
+        raise graph.no_rule(node)
+    graph.add(Node("Identity", (graph.absorbed(result, dims, place, last=last),), node.outputs))
+    graph.places[node.outputs[0]] = place
+
+
+def _gather(graph: Tracer, node: Node) -> None:
+    data, indices = node.inputs
+    dims, place = graph.shape(data), graph.places.get(data)
+    axis = node.attrs.get("axis", 0) % len(dims)
+    if place is None or (indices not in graph.places and (place.axis != axis or place.loose)):
+        graph.add(aligned(graph, node, labelled.gather(graph, node)))
+    elif place.axis == axis and dims[axis] == graph.source_size:
+        raise graph.mixes_samples(node)
+    elif indices not in graph.places:
+        result = graph.op("Gather", graph.exposed(data), indices, axis=axis + 1)
+        _finish(graph, node, result, Place(0, loose=True))
+    elif graph.opset >= 11:
+        _gather_per_sample(graph, node, axis)
+    else:
+        raise graph.no_rule(node)
+
+
+def _gather_per_sample(graph: Tracer, node: Node, axis: int) -> None:
+    data, indices = node.inputs
+    dims, count = graph.dims(data), math.prod(graph.dims(indices))
+    before, after = math.prod(dims[:axis]), math.prod(dims[axis + 1 :])
+    rows = graph.reshape(graph.exposed(data), (graph.size, before, dims[axis], after))
+    picks = graph.reshape(graph.exposed(indices), (graph.size, 1, count, 1))
+    picks = graph.op("Tile", picks, repeats=[1, before, 1, after])
+    _finish(graph, node, graph.op("GatherElements", rows, picks, axis=2), Place(0, loose=True))
+
+
+def _gather_nd(graph: Tracer, node: Node) -> None:
+    data, indices = node.inputs
+    shared = node.attrs.get("batch_dims", 0)
+    if indices not in graph.places:
+        result = graph.op("GatherND", graph.exposed(data, last=True), indices, **node.attrs)
+        _finish(graph, node, result, Place(0, loose=True), last=True)
+    elif data not in graph.places and not shared:
+        result = graph.op("GatherND", data, graph.exposed(indices))
+        _finish(graph, node, result, Place(0, loose=True))
+    elif graph.opset >= 12:
+        result = graph.op("GatherND", *map(graph.exposed, node.inputs), batch_dims=shared + 1)
+        _finish(graph, node, result, Place(0, loose=True))
+    else:
+        raise graph.no_rule(node)
+
+
+def _scatter_nd(graph: Tracer, node: Node) -> None:
+    """PyTorch writes `y[..., 0:2] = z` with a table of indices that has the batch baked in."""
+    data, indices, updates = node.inputs
+    place = graph.places.get(data, Place(0, loose=True))
+    if indices not in graph.places:
+        inputs = graph.exposed(data, last=True), indices, graph.exposed(updates, last=True)
+        _finish(graph, node, graph.op("ScatterND", *inputs, **node.attrs), place, last=True)
+        return
+    dims = graph.dims(indices)
+    samples = graph.constant(np.arange(graph.size).reshape(-1, *(1 for _ in dims)))
+    samples = graph.op("Tile", samples, repeats=[1, *dims[:-1], 1])
+    indices = graph.op("Concat", samples, graph.exposed(indices), axis=len(dims))
+    inputs = graph.exposed(data), indices, graph.exposed(updates)
+    _finish(graph, node, graph.op("ScatterND", *inputs, **node.attrs), place)
+
+
+RULES: dict[str, Rule] = {
+    "Concat": _concat,
+    "Expand": _expand,
+    "Gather": _gather,
+    "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    **dict.fromkeys(("Flatten", "Reshape"), _reshape),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **{op: _by_labels(axes_of) for op, axes_of in AXES.items()},
+}

@@ -1,0 +1,209 @@
+"""Where the batch lies in each value, and the nodes that move it somewhere else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from gearsweep_workers import operators
+from gearsweep_workers.builder import Builder
+from gearsweep_workers.dtypes import Shape, Type, shape_text
+from gearsweep_workers.errors import InvalidGear, Unsupported
+from gearsweep_workers.graph import Model, Node
+
+
+class Place(NamedTuple):
+    """The batch's position. An axis that holds it splits as [outer, batch, inner].
+
+    With batch 1 and 12 heads, an axis of 12 has outer 1 and inner 12.
+    """
+
+    axis: int
+    outer: int = 1
+    loose: bool = False
+    """Set where a batch of 1 fits elsewhere equally well, as in [5,1,8] reshaped to [5,8]."""
+
+
+Rule = Callable[["Tracer", Node], None]
+
+
+class NotStatic(Exception):
+    """A rule needs a size that depends on the data."""
+
+
+class Tracer(Builder):
+    """Copies a graph that is static at the source's batch size, for another batch size.
+
+    Shapes here are always those at the source's batch size; `grown` gives the new ones.
+    """
+
+    def __init__(
+        self, source: Model, source_size: int, size: int, rules: Mapping[str, Rule]
+    ) -> None:
+        super().__init__(source)
+        self.constants = dict(source.constants)
+        self.source_size = source_size
+        self.size = size
+        self.places: dict[str, Place] = {}
+        self._rules = rules
+        self._new_shapes: dict[str, tuple[int, ...]] = {}
+        self._producers = {name: node for node in source.graph.walk() for name in node.outputs}
+
+    def trace(self, node: Node) -> None:
+        if self.places.keys().isdisjoint(node.reads()):
+            if operators.is_random(node) and node.op != "Dropout":
+                raise Unsupported(f"{node} draws noise for one batch, which all would then share")
+            self.add(node)
+            return
+        if node.op not in self._rules or node.domain not in ("", "com.microsoft"):
+            raise self.no_rule(node)
+        try:
+            self._rules[node.op](self, node)
+        except (NotStatic, operators.NotConstant):
+            raise Unsupported(
+                f"the batch cannot be traced through {node}, whose sizes depend on the data: "
+                "export the model with an open batch size"
+            ) from None
+
+    def no_rule(self, node: Node) -> Unsupported:
+        return Unsupported(f"{node} has no batch rule: export the model with an open batch size")
+
+    def mixes_samples(self, node: Node) -> InvalidGear:
+        held = [
+            f"{shape_text(self.shape(name))} with the batch on axis {self.places[name].axis}"
+            for name in node.inputs
+            if name in self.places
+        ]
+        return InvalidGear(
+            f"{node} mixes the samples of its input {' and '.join(held)}, so the model only "
+            f"holds for a batch of {self.source_size}"
+        )
+
+    def shape(self, name: str) -> Shape:
+        shape = self._new_shapes.get(name, self.source.type(name).shape)
+        if shape is None:
+            raise NotStatic
+        return shape
+
+    def dims(self, name: str) -> tuple[int, ...]:
+        value = Type(shape=self.shape(name))
+        if not value.is_static:
+            raise NotStatic
+        return value.dims
+
+    def size_along(self, name: str, axis: int) -> int:
+        size = self.shape(name)[axis]
+        if not isinstance(size, int):
+            raise NotStatic
+        return size
+
+    def scaled(self, size: int) -> int:
+        return size // self.source_size * self.size
+
+    def grown(self, dims: Sequence[int], axis: int) -> list[int]:
+        return [self.scaled(size) if at == axis else size for at, size in enumerate(dims)]
+
+    def elements_before(self, name: str) -> int:
+        """Return how many blocks precede the batch in memory, which no reshape changes."""
+        place = self.places[name]
+        return math.prod(self.dims(name)[: place.axis]) * place.outer
+
+    def exposed(self, name: str, *, last: bool = False) -> str:
+        """Return a value of batch size 1 with the new batch as an extra first or last axis."""
+        dims = self.dims(name)
+        if name not in self.places:
+            shape = (*dims, 1) if last else (1, *dims)
+            repeats = [*(1 for _ in dims), self.size] if last else [self.size, *(1 for _ in dims)]
+            return self.op("Tile", self.reshape(name, shape), repeats=repeats)
+        before = self.elements_before(name)
+        after = math.prod(dims) // before
+        if (after if last else before) > 1:
+            blocks = self.reshape(name, (before, self.size, after))
+            name = self.op("Transpose", blocks, perm=(0, 2, 1) if last else (1, 0, 2))
+        return self.reshape(name, (*dims, self.size) if last else (self.size, *dims))
+
+    def absorbed(
+        self, value: str, dims: tuple[int, ...], place: Place, *, last: bool = False
+    ) -> str:
+        """Undo `exposed`, putting the batch at the given place."""
+        before = math.prod(dims[: place.axis]) * place.outer
+        after = math.prod(dims) // before
+        if last and after > 1:
+            blocks = self.reshape(value, (before, after, self.size))
+            value = self.op("Transpose", blocks, perm=(0, 2, 1))
+        elif not last and before > 1:
+            blocks = self.reshape(value, (self.size, before, after))
+            value = self.op("Transpose", blocks, perm=(1, 0, 2))
+        return self._placed(self.reshape(value, self.grown(dims, place.axis)), dims, place)
+
+    def moved(self, name: str, place: Place) -> str:
+        """Return a value of batch size 1 with the batch at another place."""
+        dims = self.dims(name)
+        if self.elements_before(name) == math.prod(dims[: place.axis]) * place.outer:
+            return self._placed(self.reshape(name, self.grown(dims, place.axis)), dims, place)
+        return self.absorbed(self.exposed(name), dims, place)
+
+    def conformed(self, name: str, place: Place, size: int, node: Node) -> str:
+        """Return a value with the batch at the given place, on an axis of the given size."""
+        current, own = self.places.get(name), self.size_along(name, place.axis)
+        target = place if own == size else Place(place.axis, loose=place.loose)
+        if current is None:
+            name = self._repeated_per_sample(name, target, node)
+        elif current[:2] != target[:2]:
+            if self.source_size > 1 or not (current.loose or current.axis == target.axis):
+                raise self.mixes_samples(node)
+            name = self.moved(name, target)
+        return name if own == size else self._broadcast(name, place, size)
+
+    def _placed(self, name: str, dims: tuple[int, ...], place: Place) -> str:
+        self._new_shapes[name], self.places[name] = dims, place
+        return name
+
+    def _tiled(self, name: str, place: Place, split: list[int], repeats: list[int]) -> str:
+        """Tile the [outer, batch, inner] parts of one axis."""
+        dims = self.dims(name)
+        before, after = dims[: place.axis], dims[place.axis + 1 :]
+        if split[0] == repeats[0] == split[2] == repeats[2] == 1:
+            split, repeats = split[1:2], repeats[1:2]
+        ones = [1] * len(before), [1] * len(after)
+        parts = self.reshape(name, (*before, *split, *after)) if len(split) > 1 else name
+        tiled = self.op("Tile", parts, repeats=[*ones[0], *repeats, *ones[1]])
+        size = math.prod(split) * math.prod(repeats)
+        return self.reshape(tiled, (*before, size, *after)) if len(split) > 1 else tiled
+
+    def _broadcast(self, name: str, place: Place, size: int) -> str:
+        dims = self.dims(name)
+        repeats = [place.outer, 1, size // place.outer]
+        tiled = self._tiled(name, place, [1, self.size, 1], repeats)
+        return self._placed(tiled, (*dims[: place.axis], size, *dims[place.axis + 1 :]), place)
+
+    def _repeated_per_sample(self, name: str, place: Place, node: Node) -> str:
+        """Give each sample a copy of something such as a class token or an initial state."""
+        dims, step = self.dims(name), self.source_size
+        inner = dims[place.axis] // (place.outer * step)
+        if step > 1:
+            if not self._is_same_for_all_samples(name, place):
+                raise InvalidGear(
+                    f"{node} reads {name!r}, which differs between the {step} samples of a "
+                    f"batch, so the model only holds for a batch of {step}"
+                )
+            first = [
+                block * step * inner + at for block in range(place.outer) for at in range(inner)
+            ]
+            name = self.op("Gather", name, indices=first, axis=place.axis)
+            self._new_shapes[name] = (*dims[: place.axis], len(first), *dims[place.axis + 1 :])
+        tiled = self._tiled(name, place, [place.outer, 1, inner], [1, self.size, 1])
+        return self._placed(tiled, dims, place)
+
+    def _is_same_for_all_samples(self, name: str, place: Place) -> bool:
+        dims = self.dims(name)
+        if name in self.constants:
+            before = math.prod(dims[: place.axis]) * place.outer
+            samples = self.constants[name].array().reshape(before, self.source_size, -1)
+            return bool((samples == samples[:, :1]).all())
+        node = self._producers.get(name)
+        if node and node.op in ("Expand", "Tile"):
+            small = (1,) * len(dims) + self.dims(node.inputs[0])
+            return small[place.axis - len(dims)] == 1
+        return node is not None and node.op == "ConstantOfShape"

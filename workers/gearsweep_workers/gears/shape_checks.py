@@ -1,0 +1,147 @@
+"""Impossible shapes that ONNX's inference lets through.
+
+A check gets a node whose inputs have static shapes, and the shape inferred for its first output.
+It yields what is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from gearsweep_workers.dtypes import Type, shape_text
+from gearsweep_workers.gears.site import Site
+from gearsweep_workers.operators import POOLS, RECURRENT
+
+Check = Callable[[Site, Type], Iterator[str]]
+
+
+def _broadcasts_to(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    return len(small) <= len(large) and all(size in (1, target) for size, target in pairs)
+
+
+def _reshape(site: Site, output: Type) -> Iterator[str]:
+    count = math.prod(site.type(0).dims)
+    if output.is_static and count != math.prod(output.dims):
+        yield f"{count} elements do not fit the shape {shape_text(output.shape)}"
+
+
+def _window(site: Site, output: Type) -> Iterator[str]:
+    if output.is_static and min(output.dims[2:], default=1) < 1:
+        yield "the window is larger than the padded input"
+
+
+def _conv(site: Site, output: Type) -> Iterator[str]:
+    data, weight = site.type(0).dims, site.type(3 if site.node.op == "QLinearConv" else 1).dims
+    attrs, transposed = site.node.attrs, site.node.op == "ConvTranspose"
+    channels = weight[0] if transposed else weight[1] * attrs.get("group", 1)
+    if data[1] != channels:
+        yield f"the filter is for {channels} channels, not {data[1]}"
+    yield from _window(site, output)
+    if not transposed and not attrs.get("auto_pad", "").startswith("SAME"):
+        # Inference rounds a negative quotient towards zero, and so finds room for one window.
+        rank = len(data) - 2
+        pads, dilations = attrs.get("pads", (0, 0) * rank), attrs.get("dilations", (1,) * rank)
+        for axis in range(rank):
+            span = (weight[2 + axis] - 1) * dilations[axis] + 1
+            if data[2 + axis] + pads[axis] + pads[rank + axis] < span:
+                yield "the window is larger than the padded input"
+
+
+def _gemm(site: Site, output: Type) -> Iterator[str]:
+    left = site.type(0).dims[0 if site.node.attrs.get("transA") else 1]
+    right = site.type(1).dims[1 if site.node.attrs.get("transB") else 0]
+    if left != right:
+        yield f"the inner sizes {left} and {right} differ"
+    if site.node.input(2) and not _broadcasts_to(site.type(2).dims, output.dims):
+        yield f"the bias does not broadcast to {shape_text(output.shape)}"
+
+
+def _parameters_broadcast(site: Site, output: Type) -> Iterator[str]:
+    for index, name in enumerate(site.node.inputs[1:], 1):
+        if name and site.opset >= 7 and not _broadcasts_to(site.type(index).dims, output.dims):
+            yield f"input {index} does not broadcast to the first"
+
+
+def _prelu(site: Site, output: Type) -> Iterator[str]:
+    pairs = zip(reversed(site.type(0).dims), reversed(site.type(1).dims), strict=False)
+    if site.opset >= 7 and any(a != b and 1 not in (a, b) for a, b in pairs):
+        yield "the slope does not broadcast to the data"
+
+
+def _per_channel(site: Site, output: Type) -> Iterator[str]:
+    data, scale = site.type(0).dims, site.type(1).dims
+    if len(data) > 1 and len(scale) == 1 and data[1] != scale[0]:
+        yield f"the scale is for {scale[0]} channels, not {data[1]}"
+
+
+def _gather(site: Site, output: Type) -> Iterator[str]:
+    data, axis = site.type(0).dims, site.node.attrs.get("axis", 0)
+    if site.node.op != "Gather":
+        pairs = enumerate(zip(site.type(1).dims, data, strict=False))
+        if any(count > size and at != axis % len(data) for at, (count, size) in pairs):
+            yield "the indices are larger than the data"
+        if site.node.op != "GatherElements" and site.shape(1) != site.shape(2):
+            yield "the indices and the updates differ in shape"
+    for index in site.argument("indices") or ():
+        if not -data[axis] <= index < data[axis]:
+            yield f"index {index} is outside an axis of size {data[axis]}"
+
+
+def _scatter_nd(site: Site, output: Type) -> Iterator[str]:
+    data, indices, updates = (site.type(index).dims for index in range(3))
+    if indices and updates != (needed := indices[:-1] + data[indices[-1] :]):
+        yield f"the updates should have the shape {shape_text(needed)}"
+
+
+def _blocks(site: Site, output: Type) -> Iterator[str]:
+    if output.is_static and math.prod(site.type(0).dims) != math.prod(output.dims):
+        yield f"the sizes are not multiples of the block size {site.node.attrs['blocksize']}"
+
+
+def _recurrent(site: Site, output: Type) -> Iterator[str]:
+    data, weight = site.type(0).dims, site.type(1).dims
+    if data[2] != weight[2]:
+        yield f"the weights are for {weight[2]} features, not {data[2]}"
+    axis = 0 if site.node.attrs.get("layout") else 1
+    for index, batch_axis in ((4, 0), (5, axis), (6, axis)):
+        if site.node.input(index) and site.type(index).dims[batch_axis] != data[axis]:
+            yield f"input {index} is for a batch of {site.type(index).dims[batch_axis]}"
+
+
+def _einsum(site: Site, output: Type) -> Iterator[str]:
+    sizes: dict[str, int] = {}
+    for index, term in enumerate(site.node.attrs["equation"].split("->")[0].split(",")):
+        head, _, tail = term.replace(" ", "").partition("...")
+        dims = site.type(index).dims
+        labelled = [*zip(head, dims, strict=False), *zip(tail[::-1], dims[::-1], strict=False)]
+        for label, size in labelled:
+            if size != 1 and sizes.setdefault(label, size) != size:
+                yield f"{label!r} is both {sizes[label]} and {size}"
+
+
+def _pad(site: Site, output: Type) -> Iterator[str]:
+    if site.node.attrs.get("mode") == "reflect":
+        dims, pads = site.type(0).dims, site.argument("pads") or []
+        axes = site.argument("axes") or range(len(dims))
+        for axis, pad in zip([*axes, *axes], pads, strict=False):
+            if pad >= dims[axis] > 0:
+                yield f"an axis of size {dims[axis]} is too short to reflect {pad} elements"
+
+
+CHECKS: dict[str, Check] = {
+    "Einsum": _einsum,
+    "Gemm": _gemm,
+    "Pad": _pad,
+    "PRelu": _prelu,
+    "Reshape": _reshape,
+    "ScatterND": _scatter_nd,
+    **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _per_channel),
+    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "QLinearConv"), _conv),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
+    **dict.fromkeys(("Gather", "GatherElements", "Scatter", "ScatterElements"), _gather),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _parameters_broadcast),
+    **dict.fromkeys(POOLS, _window),
+    **dict.fromkeys(RECURRENT, _recurrent),
+}

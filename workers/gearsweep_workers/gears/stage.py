@@ -1,0 +1,103 @@
+"""Making one gear: specialising, and rebatching first where the gear changes a fixed batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gearsweep_workers.dtypes import Dim, shape_text
+from gearsweep_workers.errors import InvalidGear, Unsupported
+from gearsweep_workers.gears.gear import Batching, Gear, InputShapes
+from gearsweep_workers.gears.specialise import Memo, Specialiser
+from gearsweep_workers.graph import Model
+from gearsweep_workers.options import ModelOptions
+
+
+class _Change(NamedTuple):
+    """A dim that the source fixes and a gear sets otherwise."""
+
+    name: str
+    axis: int
+    fixed: int
+    asked: Dim
+
+    def __str__(self) -> str:
+        asked = self.asked if isinstance(self.asked, int) else "an open size"
+        return f"axis {self.axis} of input {self.name!r} is changed from {self.fixed} to {asked}"
+
+
+class GearMaker:
+    def __init__(self, source: Model, options: ModelOptions) -> None:
+        self._source = source
+        self._options = options
+        self._memo = Memo.of(source)
+        self._at_source_batch: dict[object, tuple[Model, list[str]]] = {}
+        ports = (*source.graph.inputs, *source.graph.outputs)
+        for key, names in (("batch_axes", options.batch_axes), ("values", options.values)):
+            for name in set(names).difference(ports):
+                raise InvalidGear(f"`{key}` names {name!r}, but the model has only {list(ports)}")
+
+    def make(self, shapes: InputShapes) -> Gear:
+        changes = list(self._changes(shapes))
+        batching = self._batching(shapes, changes)
+        others = [c for c in changes if not batching or batching.axes.get(c.name) != c.axis]
+        if others and not self._options.change_fixed_dims:
+            raise Unsupported(
+                f"{others[0]}, which cannot be checked against the source, and sizes baked into "
+                "it would go wrong silently. Export the model with that dim open; if it is the "
+                "batch, name it in `batch_axes`; or set `change_fixed_dims = true` for this model"
+            )
+        try:
+            model, notes = self._static(shapes, batching)
+            if batching:
+                # Loaded here because most sweeps never rebatch.
+                from gearsweep_workers.gears.rebatch.transform import rebatch
+
+                model, batching = rebatch(model, batching, self._options.batch_axes)
+                model = Specialiser(model, self._memo).specialise(shapes)
+        except InvalidGear as error:
+            asked = "; ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
+            raise InvalidGear(f"{error} (in the gear {asked})") from None
+        return Gear(model, notes, batching, list(map(str, others)))
+
+    def _static(self, shapes: InputShapes, batching: Batching | None) -> tuple[Model, list[str]]:
+        """Specialise the source, at its own batch size if it is to be rebatched."""
+        if batching is None:
+            specialiser = Specialiser(self._source, self._memo)
+            return specialiser.specialise(shapes), list(specialiser.notes.values())
+        own = dict(shapes)
+        for name, axis in batching.axes.items():
+            shape = shapes[name] or ()
+            own[name] = (*shape[:axis], batching.source_size, *shape[axis + 1 :])
+        key = tuple(own.values())
+        if key not in self._at_source_batch:
+            self._at_source_batch = {key: self._static(own, None)}
+        return self._at_source_batch[key]
+
+    def _changes(self, shapes: InputShapes) -> Iterator[_Change]:
+        for name, shape in shapes.items():
+            declared = self._source.type(name).shape or ()
+            for axis, (fixed, asked) in enumerate(zip(declared, shape or (), strict=False)):
+                if isinstance(fixed, int) and fixed != asked:
+                    yield _Change(name, axis, fixed, asked)
+
+    def _batch_axis(self, name: str) -> int | None:
+        axis, rank = self._options.batch_axes.get(name, 0), len(self._source.type(name).shape or ())
+        return axis % rank if axis != "none" and -rank <= axis < rank else None
+
+    def _batching(self, shapes: InputShapes, changes: list[_Change]) -> Batching | None:
+        """Return the change of batch size among the changes, with the inputs that share it."""
+        lead = next((c for c in changes if c.axis == self._batch_axis(c.name)), None)
+        if lead is None or not isinstance(lead.asked, int) or 0 in (lead.fixed, lead.asked):
+            return None
+        axes = {}
+        for name, shape in shapes.items():
+            axis = self._batch_axis(name)
+            alike = [c.axis for c in changes if c.name == name and c[2:] == lead[2:]]
+            if len(alike) == 1 and name not in self._options.batch_axes:
+                axes[name] = alike[0]  # A recurrent state [2,1,128] follows on axis 1.
+            elif axis is not None and shape and shape[axis] == lead.asked:
+                is_open = not isinstance((self._source.type(name).shape or ())[axis], int)
+                if is_open or axis in alike:
+                    axes[name] = axis
+        return Batching(lead.fixed, lead.asked, axes)

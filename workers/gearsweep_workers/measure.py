@@ -1,0 +1,137 @@
+"""The figures in a gear's row."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from gearsweep_workers.dtypes import UNKNOWN, Shape, Type, dtype_name
+from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Node
+from gearsweep_workers.operators import BROADCASTS, POOLS, RECURRENT, REDUCTIONS, UNARY, family
+from gearsweep_workers.rows import GearRow, OpRow, Port
+
+_MAX_INT64 = 2**63 - 1
+_MAX_CAUSES = 20
+
+
+def port(name: str, value: Type, format_name: str = "ND") -> Port:
+    dtype = "composite" if value.composite else dtype_name(value.dtype)
+    return Port(name, dtype, _sizes(value.shape), format_name)
+
+
+def _sizes(shape: Shape | None) -> list[int] | None:
+    return None if shape is None else [dim if isinstance(dim, int) else -1 for dim in shape]
+
+
+def measure(model: Model, row: GearRow, formats: Mapping[str, str]) -> list[OpRow]:
+    """Fill in what a gear's graph says of itself, and return its operator counts."""
+    nodes = list(model.graph.walk())
+    casts = [node for node in nodes if node.op == "Cast"]
+    if GE_DOMAIN in model.opsets:
+        from gearsweep_workers.ge import summary
+
+        row.inputs, row.outputs = summary.ports(model)
+        counts = {(GE_DOMAIN, op): count for op, count in summary.op_counts(model).items()}
+        cast_bytes = sum(map(summary.output_bytes, casts))
+        if row.conversions is None:
+            conversions = [node for node in nodes if node.op == "TransData"]
+            row.conversions = len(conversions)
+            row.conversion_bytes = min(sum(map(summary.output_bytes, conversions)), _MAX_INT64)
+    else:
+        row.inputs, row.outputs = (
+            [port(name, model.type(name), formats.get(name, "ND")) for name in names]
+            for names in (model.graph.inputs, model.graph.outputs)
+        )
+        counts = Counter([(node.domain, node.op) for node in nodes])
+        cast_bytes = sum(model.type(node.outputs[0]).nbytes for node in casts)
+    row.nodes = sum(counts.values())
+    row.casts, row.cast_bytes = len(casts), min(cast_bytes, _MAX_INT64)
+    row.peak_activation_bytes = min(_peak_bytes(model, model.graph), _MAX_INT64)
+    _report_dynamic(model, nodes, row)
+    return [
+        OpRow(model=row.model, gear=row.gear, domain=domain, type=op, count=count)
+        for (domain, op), count in sorted(counts.items())
+    ]
+
+
+def _report_dynamic(model: Model, nodes: Iterable[Node], row: GearRow) -> None:
+    types = model.types
+    inputs = [name for name in model.graph.inputs if not model.type(name).is_static]
+    dynamic = set(inputs)
+    causes = [f"input {name!r} is {model.type(name)}" for name in inputs]
+    for node in nodes:
+        for name in node.outputs:
+            if name and not types.get(name, UNKNOWN).is_static:
+                if dynamic.isdisjoint(node.outputs) and all(
+                    model.type(read).is_static for read in node.inputs if read
+                ):
+                    causes.append(f"{node} gives {model.type(name)}")
+                dynamic.add(name)
+    row.dynamic_tensors, row.dynamic_causes = len(dynamic), causes[:_MAX_CAUSES]
+
+
+def _peak_bytes(model: Model, graph: Graph) -> int:
+    """Return the most memory that a graph's own tensors take at once, run in their order."""
+    types, constants = model.types, model.constants
+    live = {name: model.type(name).nbytes for name in graph.outputs if name not in constants}
+    peak = total = sum(live.values())
+    for node in reversed(graph.nodes):
+        for name in node.reads():
+            if name not in live and name not in constants:
+                live[name] = size = types.get(name, UNKNOWN).nbytes
+                total += size
+        if node.graphs:
+            inner = (name for g in node.graphs.values() for n in g.walk() for name in n.outputs)
+            total -= sum(live.pop(name, 0) for name in inner)
+            peak = max(peak, total + max(_peak_bytes(model, g) for g in node.graphs.values()))
+        peak = max(peak, total)
+        for name in node.outputs:
+            total -= live.pop(name, 0)
+    return peak
+
+
+_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_PRODUCTS = family("Gemm MatMul MatMulInteger MatMulNBits QLinearMatMul")
+_PER_OUTPUT = (UNARY | BROADCASTS) - {"Cast", "Identity"}
+_PER_INPUT = (REDUCTIONS | POOLS) | family(
+    """BatchNormalization GlobalAveragePool GlobalMaxPool GroupNormalization InstanceNormalization
+    LayerNormalization LogSoftmax RMSNormalization Softmax"""
+)
+
+
+def flops(model: Model) -> int:
+    """Count arithmetic: two for a multiply-add, one an element otherwise, each subgraph once."""
+    return min(sum(_node_flops(model, node) for node in model.graph.walk()), _MAX_INT64)
+
+
+def _node_flops(model: Model, node: Node) -> int:
+    def dims(name: str) -> tuple[int, ...]:
+        value = model.types.get(name, UNKNOWN)
+        return value.dims if value.is_static else (0,)
+
+    op = node.op
+    if op in _PER_OUTPUT:
+        return math.prod(dims(node.outputs[0]))
+    if op in _PER_INPUT:
+        return math.prod(dims(node.inputs[0]))
+    if op in _PRODUCTS:
+        inner = dims(node.inputs[0])[0 if node.attrs.get("transA") else -1]
+        return 2 * inner * math.prod(dims(node.outputs[0]))
+    if op in _CONVOLUTIONS:
+        window = math.prod(dims(node.input(_CONVOLUTIONS[op]))[1:])
+        return 2 * window * math.prod(dims(node.outputs[0]))
+    if op == "ConvTranspose":
+        return 2 * math.prod(dims(node.inputs[1])[1:]) * math.prod(dims(node.inputs[0]))
+    if op in RECURRENT:
+        weights = math.prod(dims(node.inputs[1])) + math.prod(dims(node.inputs[2]))
+        return 2 * weights * math.prod(dims(node.inputs[0])[:2])
+    if op == "Einsum" and not node.domain:
+        terms = zip(node.attrs["equation"].split("->")[0].split(","), node.inputs, strict=False)
+        sizes = {
+            k: n
+            for term, name in terms
+            for k, n in zip(term.strip()[::-1], dims(name)[::-1], strict=False)
+        }
+        return 2 * math.prod(sizes.values())
+    return 0

@@ -1,0 +1,55 @@
+"""Timing each stage, and turning what goes wrong in one into a row's error."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gearsweep_workers.errors import ErrorKind, ModelError
+from gearsweep_workers.graph import Model
+from gearsweep_workers.rows import ModelResult, Outcome, StageRow
+
+
+class StageLog:
+    def __init__(self, result: ModelResult) -> None:
+        self._result = result
+        self._current = "read"
+
+    @contextmanager
+    def stage(
+        self, name: str, gear: int | None = None, before: Model | None = None
+    ) -> Iterator[StageRow]:
+        row = StageRow(model=self._result.model.model, gear=gear, stage=name)
+        row.nodes_before = row.nodes_after = before.node_count() if before else None
+        self._result.stages.append(row)
+        self._current = name
+        start = time.perf_counter()
+        try:
+            yield row
+        finally:
+            row.seconds = time.perf_counter() - start
+
+    @contextmanager
+    def failing(self, outcome: Outcome) -> Iterator[None]:
+        """Record any failure on a row, except the machine's own, such as a full disk."""
+        try:
+            yield
+        except OSError:
+            raise
+        except ModelError as error:
+            outcome.fail(error.kind, f"{self._current}: {error}")
+        except MemoryError as error:
+            outcome.fail(
+                ErrorKind.OUT_OF_MEMORY,
+                f"{self._current}: out of memory ({error}): raise --memory or use smaller gears",
+            )
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            outcome.fail(
+                ErrorKind.INTERNAL,
+                f"{self._current}: {error!r} at {Path(frame.filename).name}:{frame.lineno}. "
+                "This is a fault in gearsweep: please report it",
+            )

@@ -1,0 +1,101 @@
+"""Running a source and a gear so that their outputs can be laid side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto
+
+from gearsweep_workers.dtypes import Shape, shape_text
+from gearsweep_workers.errors import Mismatch
+from gearsweep_workers.gears.gear import Batching
+from gearsweep_workers.graph import Model
+from gearsweep_workers.operators import BROADCASTS, UNARY
+from gearsweep_workers.runtime import Session
+from gearsweep_workers.verify.compare import Outputs, flattened
+from gearsweep_workers.verify.feeds import Feeds
+
+_PROBE = "\0shape of "
+_SHAPE_FOLLOWS_INPUTS = UNARY | BROADCASTS
+
+
+def session_showing(
+    path: Path, threads: int, *, values: Iterable[str] = (), shapes: Iterable[str] = ()
+) -> Session:
+    """Load a file with more outputs. Protobuf merges a message that is appended to another."""
+    extra = ModelProto()
+    for name in shapes:
+        extra.graph.node.add(op_type="Shape", input=[name], output=[_PROBE + name])
+        extra.graph.output.add(name=_PROBE + name)
+    for name in values:
+        extra.graph.output.add(name=name)
+    return Session(path.read_bytes() + extra.SerializeToString(), threads, path.parent)
+
+
+def run_source(session: Session, feeds: Feeds, batching: Batching | None) -> Outputs:
+    """Run the source, at its own batch size as often as it takes to cover the gear's."""
+    if batching is None:
+        return flattened(session.run(feeds))
+    step, axes = batching.source_size, batching.axes
+    runs = []
+    for start in range(0, batching.size, step):
+        rows = range(start, start + step)
+        part = {n: x.take(rows, axes[n], mode="wrap") for n, x in feeds.items() if n in axes}
+        runs.append(flattened(session.run(feeds | part)))
+    outputs = runs[0]
+    for name in outputs.keys() & axes.keys():
+        joined = np.concatenate([run[name] for run in runs], axes[name])
+        length = outputs[name].shape[axes[name]] // step * batching.size
+        outputs[name] = joined.take(range(length), axes[name])
+    return outputs
+
+
+class GearRunner:
+    """Runs a written gear on its source's inputs, and holds it to the shapes that it declares."""
+
+    def __init__(
+        self,
+        path: Path,
+        model: Model,
+        port_perms: Mapping[str, tuple[int, ...]],
+        threads: int,
+        showing: Iterable[str] = (),
+    ) -> None:
+        self._model = model
+        self._perms = port_perms
+        probed = [
+            name
+            for node in model.graph.nodes
+            if node.op not in _SHAPE_FOLLOWS_INPUTS
+            for name in node.outputs
+            if name and model.type(name).shape is not None
+        ]
+        self._session = session_showing(path, threads, values=showing, shapes=probed)
+
+    def run(self, feeds: Feeds) -> Outputs:
+        perms = self._perms
+        moved = {
+            n: np.ascontiguousarray(x.transpose(perms[n])) for n, x in feeds.items() if n in perms
+        }
+        results = self._session.run(feeds | moved)
+        for name in [name for name in results if name.startswith(_PROBE)]:
+            self._check_shape(name.removeprefix(_PROBE), tuple(results.pop(name).tolist()))
+        outputs = flattened(results)
+        for name, output in outputs.items():
+            self._check_shape(name, output.shape)
+        return outputs | {
+            n: x.transpose(np.argsort(perms[n])) for n, x in outputs.items() if n in perms
+        }
+
+    def _check_shape(self, name: str, executed: Shape) -> None:
+        declared = self._model.type(name).shape
+        if declared is None or declared == executed:
+            return
+        pairs = zip(declared, executed, strict=False)
+        if len(declared) != len(executed) or any(a != b and type(a) is int for a, b in pairs):
+            raise Mismatch(
+                f"tensor {name!r} is declared as {shape_text(declared)}, "
+                f"but comes out as {shape_text(executed)}"
+            )

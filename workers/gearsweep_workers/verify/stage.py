@@ -1,0 +1,93 @@
+"""Verifying the files of one model, and recording the verdicts in its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+
+from gearsweep_workers.errors import Mismatch, Unsupported
+from gearsweep_workers.gears.gear import Gear
+from gearsweep_workers.gears.request import GearPlan
+from gearsweep_workers.graph import Model
+from gearsweep_workers.layout.stage import LayoutResult
+from gearsweep_workers.options import ModelOptions
+from gearsweep_workers.rows import GearRow, ModelRow, Verdict
+from gearsweep_workers.source import Source
+from gearsweep_workers.verify.verifier import Finding, Trial, Verifier
+
+_WEAKEST_FIRST = (Verdict.SKIPPED, Verdict.INCONCLUSIVE, Verdict.PASSED)
+
+
+class VerifyStage:
+    def __init__(
+        self,
+        source: Source,
+        options: ModelOptions,
+        plan: GearPlan,
+        scratch: Path,
+        threads: int,
+        test_data: Sequence[Path],
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._plan = plan
+        self._scratch = scratch
+        self._threads = threads
+        self._test_data = test_data
+
+    def check_gear(self, path: Path, gear: Gear, laid: LayoutResult, row: GearRow) -> None:
+        try:
+            finding = self._check(path, laid.model, gear, laid)
+        except Mismatch as error:
+            row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
+            stage = self._first_wrong_stage(gear, laid)
+            raise Mismatch(f"after the {stage} stage, {error}") from None
+        row.verification, row.verification_reason = finding.verdict, finding.reason
+        row.max_error, row.fingerprints = finding.max_error, finding.fingerprints
+
+    def check_merged(
+        self, path: Path, merged: Model, made: Sequence[tuple[Gear, LayoutResult]], row: ModelRow
+    ) -> None:
+        verdicts = []
+        for index, (gear, laid) in enumerate(made):
+            try:
+                verdicts.append(self._check(path, merged, gear, laid).verdict)
+            except Mismatch as error:
+                row.merged_verification = Verdict.MISMATCH
+                raise Mismatch(f"after the merge stage, at gear {index}, {error}") from None
+        row.merged_verification = min(verdicts, key=_WEAKEST_FIRST.index)
+
+    def _new_folder(self) -> Path:
+        self._scratch.mkdir(exist_ok=True)
+        return Path(mkdtemp(dir=self._scratch))
+
+    @cached_property
+    def _verifier(self) -> Verifier:
+        source = self._source.runnable(self._new_folder)
+        return Verifier(
+            source,
+            self._options,
+            self._plan.ranges,
+            threads=self._threads,
+            test_data=self._test_data,
+        )
+
+    def _check(self, path: Path, model: Model, gear: Gear, laid: LayoutResult | None) -> Finding:
+        try:
+            verifier = self._verifier
+            written = self._source.runnable_gear(path, model, self._new_folder)
+        except Unsupported as error:
+            return Finding(Verdict.SKIPPED, str(error))
+        return verifier.check(Trial(written, gear, laid.port_perms if laid else {}))
+
+    def _first_wrong_stage(self, gear: Gear, laid: LayoutResult) -> str:
+        if laid.model is gear.model:
+            return "gears"
+        path = self._source.writer(self._new_folder(), self._options).write(gear.model, "gear")
+        try:
+            self._check(path, gear.model, gear, None)
+        except Mismatch:
+            return "gears"
+        return "layout"
