@@ -1,0 +1,247 @@
+"""Comparing two sweeps, model by model."""
+
+import os
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from gearsweep.changes.causes import cause_text, changed_libraries, changed_settings, differences
+from gearsweep.changes.drift import Drift, drifts
+from gearsweep.changes.growth import GEAR_MEASURES, MODEL_MEASURES, grown
+from gearsweep.changes.kinds import Change, Kind, Thresholds, with_defaults
+from gearsweep.changes.operators import operator_changes
+from gearsweep.changes.records import (
+    GearPairs,
+    GearRecord,
+    ModelRecord,
+    gear_records,
+    model_records,
+    pair_gears,
+)
+from gearsweep.tables import Sweep, load
+from gearsweep_workers.rows import Status, Verdict
+
+SCHEMA = pa.schema(
+    {
+        "model": pa.string(),
+        "kind": pa.string(),
+        "regression": pa.bool_(),
+        "detail": pa.string(),
+        "gears": pa.list_(pa.string()),
+        "causes": pa.list_(pa.string()),
+        "cause": pa.string(),
+        "reproduce": pa.string(),
+    }
+)
+_STRENGTH: dict[str, int] = {Verdict.SKIPPED: 0, Verdict.INCONCLUSIVE: 1, Verdict.PASSED: 2}
+_ORDER = {kind: place for place, kind in enumerate(Kind)}
+_UNLIST = "take it out of known_failures"
+
+
+def diff(
+    old: Sweep | str | os.PathLike[str],
+    new: Sweep | str | os.PathLike[str],
+    *,
+    thresholds: Thresholds | None = None,
+) -> pa.Table:
+    """Return what changed between two sweeps or their folders, regressions first.
+
+    `thresholds` gives the growth allowed in percent, such as `{"nodes": 10, "size": None}`.
+    """
+    old, new = (sweep if isinstance(sweep, Sweep) else load(sweep) for sweep in (old, new))
+    return pa.Table.from_pylist([vars(c) for c in compare(old, new, thresholds or {})], SCHEMA)
+
+
+def compare(old: Sweep, new: Sweep, thresholds: Thresholds) -> list[Change]:
+    thresholds = with_defaults(thresholds)
+    old_models, new_models = model_records(old), model_records(new)
+    old_gears, new_gears = gear_records(old), gear_records(new)
+    libraries = changed_libraries(old, new)
+
+    changes = [_missing(name) for name in old_models if name not in new_models]
+    both = []
+    for name, after in new_models.items():
+        if (before := old_models.get(name)) is None:
+            changes.append(_added(after))
+            continue
+        causes = differences(before, after, libraries)
+        same_request = before.settings_hash == after.settings_hash
+        gears = pair_gears(old_gears[name], new_gears[name], same_request=same_request)
+        both.append(_Comparison(before, after, gears, causes))
+
+    drifted = drifts(old, new, [rows for each in both for rows in each.rows_with_same_inputs()])
+    for each in both:
+        each.compare(drifted, thresholds)
+    samples = {each.new.model: each.sample for each in both if each.sample}
+    operators = operator_changes(old, new, samples)
+    for each in both:
+        changes += each.finish(operators.get(each.new.model))
+    return sorted(changes, key=lambda c: (not c.regression, _ORDER[c.kind], c.model))
+
+
+def _missing(model: str) -> Change:
+    return Change(model, Kind.MISSING, True, "not in the new sweep", [], ["model"], "model")
+
+
+def _added(model: ModelRecord) -> Change:
+    failed = model.status == Status.FAILED
+    detail = (
+        f"not in the old sweep, and fails: {_failure(model)}" if failed else "not in the old sweep"
+    )
+    regression = failed and not model.known_failure
+    return Change(
+        model.model, Kind.ADDED, regression, detail, [], ["model"], "model", model.reproduce
+    )
+
+
+def _failure(record: ModelRecord | GearRecord) -> str:
+    return f"{record.error_kind}: {record.error}"
+
+
+@dataclass
+class _Comparison:
+    """One model in both sweeps."""
+
+    old: ModelRecord
+    new: ModelRecord
+    gears: GearPairs
+    causes: dict[str, list[str]]
+    changes: dict[Kind, Change] = field(default_factory=dict)
+    growth: dict[str, str] = field(default_factory=dict)
+    outputs_compared: bool = False
+    sample: tuple[int, int] | None = None
+    """The old and new numbers of the gear whose operators are worth comparing."""
+
+    def rows_with_same_inputs(self) -> list[tuple[int, int]]:
+        """Return the pairs of gears that verification fed alike."""
+        if "values" in changed_settings(self.old.settings, self.new.settings):
+            return []
+        return [
+            (old.row, new.row)
+            for old, new in self.gears.pairs
+            if old.inputs == new.inputs and old.outputs == new.outputs
+        ]
+
+    def compare(self, drifted: dict[int, Drift], thresholds: Thresholds) -> None:
+        pairs, missing, added = self.gears
+        if self.new.status == Status.FAILED and not (pairs or added):  # It failed as a whole.
+            for gear in missing:
+                if gear.status == Status.OK and self.old.status == Status.FAILED:
+                    self._note_failure(self.new, gear)
+        elif self.old.status == Status.OK or pairs or missing:
+            self._compare_gears(drifted, thresholds)
+
+        old, new = self.old, self.new
+        if old.status == new.status == Status.OK:
+            if old.merged_verification and new.merged_verification:
+                self._compare_verdicts(old.merged_verification, new.merged_verification, None)
+            if not (missing or added):
+                self.growth |= grown(old, new, MODEL_MEASURES, thresholds)
+        elif not self.changes.keys() & {Kind.NEWLY_FAILING, Kind.FIXED, Kind.FAILURE_CHANGED}:
+            self._compare_outcomes(old, new, None)
+
+    def _compare_gears(self, drifted: dict[int, Drift], thresholds: Thresholds) -> None:
+        for old, new in self.gears.pairs:
+            if old.status == new.status == Status.OK:
+                self._compare_working_gears(old, new, drifted.get(new.row), thresholds)
+            else:
+                self._compare_outcomes(old, new, new)
+        for gear in self.gears.missing:
+            self._note(Kind.GEARS_MISSING, True, "not in the new sweep", gear)
+        for gear in self.gears.added:
+            if gear.status == Status.OK:
+                self._note(Kind.GEARS_ADDED, False, "not in the old sweep", gear)
+            else:
+                self._note_failure(gear, gear)
+
+    def _compare_outcomes(
+        self, old: ModelRecord | GearRecord, new: ModelRecord | GearRecord, gear: GearRecord | None
+    ) -> None:
+        """Compare two gears, or two models, of which at least one failed."""
+        if old.status == Status.OK:
+            self._note_failure(new, gear)
+        elif new.status == Status.OK:
+            self._note(Kind.FIXED, False, f"was {_failure(old)}", gear)
+        elif old.error_kind != new.error_kind:
+            detail = f"was {old.error_kind}, now {_failure(new)}"
+            self._note(Kind.FAILURE_CHANGED, False, detail, gear).reproduce = new.reproduce
+
+    def _compare_working_gears(
+        self, old: GearRecord, new: GearRecord, drift: Drift | None, thresholds: Thresholds
+    ) -> None:
+        self._compare_verdicts(old.verification, new.verification, new)
+        if old.inputs != new.inputs:
+            self._note(Kind.INPUTS_CHANGED, True, _ports_change(old.inputs, new.inputs), new)
+        if old.outputs != new.outputs:
+            self._note(Kind.OUTPUTS_CHANGED, True, _ports_change(old.outputs, new.outputs), new)
+        if drift:
+            self.outputs_compared = True
+            if drift.excess > 1:
+                detail = (
+                    f"output {drift.output!r} moved by at least {drift.distance:.3g} "
+                    f"on the same inputs (tolerance {drift.tolerance:.3g})"
+                )
+                self._note(Kind.OUTPUTS_DRIFTED, True, detail, new)
+        growth = grown(old, new, GEAR_MEASURES, thresholds)
+        first_to_grow = growth and not self.growth
+        if first_to_grow or (self.causes and not self.sample):
+            self.sample = old.gear, new.gear
+        if growth:
+            self._note(Kind.GROWTH, True, "", new)
+            self.growth |= {
+                label: text for label, text in growth.items() if label not in self.growth
+            }
+
+    def _compare_verdicts(self, old: str, new: str, gear: GearRecord | None) -> None:
+        if old != new:
+            weaker = _STRENGTH[new] < _STRENGTH[old]
+            detail = f"{old} -> {new}" if gear else f"merged model: {old} -> {new}"
+            if weaker and gear and gear.verification_reason:
+                detail += f": {gear.verification_reason}"
+            self._note(
+                Kind.WEAKER_VERDICT if weaker else Kind.STRONGER_VERDICT, weaker, detail, gear
+            )
+
+    def _note_failure(self, failed: ModelRecord | GearRecord, gear: GearRecord | None) -> None:
+        known = self.new.known_failure
+        detail = ("a known failure: " if known else "") + _failure(failed)
+        change = self._note(Kind.NEWLY_FAILING, not known, detail, gear)
+        change.reproduce = change.reproduce or failed.reproduce
+
+    def _note(
+        self, kind: Kind, regression: bool, detail: str, gear: GearRecord | None = None
+    ) -> Change:
+        if kind not in self.changes:
+            causes, cause = list(self.causes), cause_text(self.causes)
+            self.changes[kind] = Change(self.new.model, kind, regression, detail, [], causes, cause)
+        if gear:
+            self.changes[kind].gears.append(gear.shapes)
+        return self.changes[kind]
+
+    def finish(self, operators: str | None) -> list[Change]:
+        if self.growth:
+            detail = ", ".join(self.growth.values()) + (f"; {operators}" if operators else "")
+            self._note(Kind.GROWTH, True, "").detail = detail
+        if self.new.known_failure and self.new.status == Status.OK:
+            if fixed := self.changes.get(Kind.FIXED):
+                fixed.detail = f"now passes, so {_UNLIST}; it {fixed.detail}"
+            else:
+                self._note(Kind.KNOWN_FAILURE_PASSES, False, f"passes, so {_UNLIST}")
+        if not self.changes and operators:
+            self._note(Kind.OPERATORS_CHANGED, False, f"{operators}; {self._outputs_text()}")
+        if not self.changes and "model" in self.causes:
+            self._note(Kind.MODEL_CHANGED, False, f"the file differs; {self._outputs_text()}")
+        return list(self.changes.values())
+
+    def _outputs_text(self) -> str:
+        if self.outputs_compared:
+            return "its outputs agree"
+        return "its outputs were not compared, which takes verification in both sweeps"
+
+
+def _ports_change(old: str, new: str) -> str:
+    """Show only the ports that differ, or all of them where only their order does."""
+    before, after = old.split("; "), new.split("; ")
+    same = set() if set(before) == set(after) else set(before) & set(after)
+    gone, come = ("; ".join(port for port in side if port not in same) for side in (before, after))
+    return f"{gone or 'nothing'} -> {come or 'nothing'}"

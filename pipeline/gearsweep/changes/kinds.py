@@ -1,0 +1,69 @@
+"""The kinds of change, and how much growth is allowed before it counts as one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from gearsweep.errors import UsageError
+
+
+class Kind(StrEnum):
+    """In the order in which changes are shown."""
+
+    NEWLY_FAILING = "newly_failing"
+    OUTPUTS_DRIFTED = "outputs_drifted"
+    WEAKER_VERDICT = "weaker_verdict"
+    INPUTS_CHANGED = "inputs_changed"
+    OUTPUTS_CHANGED = "outputs_changed"
+    GROWTH = "growth"
+    MISSING = "missing"
+    GEARS_MISSING = "gears_missing"
+    FIXED = "fixed"
+    KNOWN_FAILURE_PASSES = "known_failure_passes"
+    FAILURE_CHANGED = "failure_changed"
+    STRONGER_VERDICT = "stronger_verdict"
+    OPERATORS_CHANGED = "operators_changed"
+    MODEL_CHANGED = "model_changed"
+    ADDED = "added"
+    GEARS_ADDED = "gears_added"
+
+
+@dataclass
+class Change:
+    """One kind of change to one model, however many of its gears it touches."""
+
+    model: str
+    kind: Kind
+    regression: bool
+    detail: str
+    gears: list[str] = field(default_factory=list)
+    """The input shapes of the gears that changed. `detail` speaks of the first."""
+    causes: list[str] = field(default_factory=list)
+    """Which of `model`, `settings` and `library` differ between the sweeps."""
+    cause: str = ""
+    """The same in words, with the names of the settings and the libraries."""
+    reproduce: str | None = None
+
+
+Thresholds = Mapping[str, float | None]
+"""The growth allowed, in percent, by measure. None allows any."""
+
+DEFAULT_THRESHOLDS: Thresholds = {
+    "nodes": 5,
+    "conversions": 0,
+    "dynamic": 0,
+    "size": 5,
+    "memory": 5,
+    "time": None,
+}
+
+
+def with_defaults(thresholds: Thresholds) -> Thresholds:
+    for name, percent in thresholds.items():
+        if name not in DEFAULT_THRESHOLDS:
+            known = ", ".join(DEFAULT_THRESHOLDS)
+            raise UsageError(f"there is no threshold named {name!r}: use one of {known}")
+        if percent is not None and not 0 <= percent < math.inf:
+            raise UsageError(f"the threshold {name} is {percent}: give a percentage of 0 or more")
+    return {**DEFAULT_THRESHOLDS, **thresholds}

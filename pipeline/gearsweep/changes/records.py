@@ -1,0 +1,105 @@
+"""The columns that a comparison reads, as plain tuples, and the pairing of two models' gears."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from gearsweep.columns import ports_text, rows
+from gearsweep.tables import Sweep
+
+
+class ModelRecord(NamedTuple):
+    model: str
+    status: str
+    error_kind: str | None
+    error: str | None
+    reproduce: str | None
+    known_failure: bool
+    content_hash: str | None
+    settings_hash: str | None
+    settings: str | None
+    compiler_version: str | None
+    soc: str | None
+    precision_mode: str | None
+    merged_verification: str | None
+    source_bytes: int | None
+    output_bytes: int | None
+    compile_bytes: int | None
+    device_memory_bytes: int | None
+    device_weight_bytes: int | None
+    seconds: float | None
+
+
+class GearRecord(NamedTuple):
+    model: str
+    gear: int
+    row: int
+    shapes: str
+    inputs: str
+    outputs: str
+    status: str
+    error_kind: str | None
+    error: str | None
+    reproduce: str | None
+    verification: str
+    verification_reason: str | None
+    nodes: int | None
+    conversions: int | None
+    dynamic_tensors: int | None
+    file_bytes: int | None
+    compile_bytes: int | None
+    peak_activation_bytes: int | None
+
+
+class GearPairs(NamedTuple):
+    pairs: list[tuple[GearRecord, GearRecord]]
+    missing: list[GearRecord]
+    added: list[GearRecord]
+
+
+def model_records(sweep: Sweep) -> dict[str, ModelRecord]:
+    return {row[0]: ModelRecord(*row) for row in rows(sweep.models, ModelRecord._fields)}
+
+
+def gear_records(sweep: Sweep) -> dict[str, list[GearRecord]]:
+    gears = sweep.gears
+    derived = {
+        "row": pa.array(range(len(gears)), pa.int64()),
+        "shapes": ports_text(gears["inputs"], typed=False),
+        "inputs": ports_text(gears["inputs"], typed=True),
+        "outputs": ports_text(gears["outputs"], typed=True),
+    }
+    flat = pa.table({**dict(zip(gears.column_names, gears.columns, strict=True)), **derived})
+    by_model = defaultdict(list)
+    for record in map(GearRecord._make, rows(flat, GearRecord._fields)):
+        by_model[record.model].append(record)
+    return by_model
+
+
+def pair_gears(old: list[GearRecord], new: list[GearRecord], *, same_request: bool) -> GearPairs:
+    """Pair gears by their input shapes. Where the request is the same, so is a gear's number."""
+    if [gear.shapes for gear in old] == [gear.shapes for gear in new]:
+        return GearPairs(list(zip(old, new, strict=True)), [], [])
+    keys: list[Callable[[GearRecord], Hashable]] = [lambda gear: gear.shapes, _nameless_shapes]
+    if same_request:
+        keys.append(lambda gear: gear.gear)
+    pairs = []
+    for key in keys:
+        waiting = defaultdict(list)
+        for gear in reversed(old):
+            waiting[key(gear)].append(gear)
+        added = []
+        for gear in new:
+            if matches := waiting[key(gear)]:
+                pairs.append((matches.pop(), gear))
+            else:
+                added.append(gear)
+        old, new = sorted(gear for left in waiting.values() for gear in left), added
+    return GearPairs(sorted(pairs, key=lambda pair: pair[1].gear), old, new)
+
+
+def _nameless_shapes(gear: GearRecord) -> Hashable:
+    """Return what stays the same when inputs are renamed or put in another order."""
+    return tuple(sorted(port.rpartition("[")[2] for port in f"{gear.shapes} ".split("] ")))

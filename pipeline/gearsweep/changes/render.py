@@ -1,0 +1,155 @@
+"""A comparison as a terminal table, JSON, Markdown and JUnit XML. Users' text stays text."""
+
+import html
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+import click
+
+from gearsweep.changes.kinds import Change
+from gearsweep.columns import rows
+from gearsweep.tables import Sweep
+from gearsweep.text import counted, printable, shortened
+from gearsweep_workers.rows import Status
+
+_MARKDOWN_LIMIT = 60_000  # GitHub refuses a comment of more than 65,536 characters.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_WIDEST_COLUMN = 48
+_LONGEST_DETAIL = 400
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old: Sweep
+    new: Sweep
+    changes: list[Change]
+
+    @property
+    def regressions(self) -> int:
+        return sum(change.regression for change in self.changes)
+
+    def summary(self) -> str:
+        models = counted(len(self.new.models), "model")
+        others = len(self.changes) - self.regressions
+        text = (
+            f"{counted(self.regressions, 'regression')} and {counted(others, 'other change')}"
+            if self.changes
+            else "No changes"
+        ) + f" in {models}."
+        for name, sweep in (("old", self.old), ("new", self.new)):
+            if not sweep.complete:
+                text += f" The {name} sweep was interrupted, so it lacks some models."
+        return text
+
+
+def _detail(change: Change) -> str:
+    detail = shortened(change.detail, _LONGEST_DETAIL)
+    if not change.gears:
+        return detail
+    more = f" and {len(change.gears) - 1} more" if len(change.gears) > 1 else ""
+    return f"gear {shortened(change.gears[0], 80)}{more}: {detail}"
+
+
+def _kind(change: Change) -> str:
+    return change.kind.replace("_", " ")
+
+
+def as_table(comparison: Comparison) -> str:
+    header = ("", "CHANGE", "MODEL", "DIFFERS", "DETAIL")
+    cells = [
+        (
+            "FAIL" if change.regression else "note",
+            _kind(change),
+            *map(printable, (change.model, change.cause, _detail(change))),
+        )
+        for change in comparison.changes
+    ]
+    widths = [
+        min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(header, *cells, strict=True)
+    ]
+
+    def line(row: tuple[str, ...]) -> str:
+        return "  ".join(map(str.ljust, row, widths)).rstrip()
+
+    lines = [click.style(line(header), bold=True)] if cells else []
+    for change, row in zip(comparison.changes, cells, strict=True):
+        text = line(row)
+        lines.append(click.style(text[:4], fg="red" if change.regression else "cyan") + text[4:])
+        if change.reproduce and change.regression:
+            lines.append(click.style(f"      $ {printable(change.reproduce)}", dim=True))
+    return "\n".join([*lines, comparison.summary(), ""])
+
+
+def as_json(comparison: Comparison) -> str:
+    document = {
+        "old": comparison.old.location,
+        "new": comparison.new.location,
+        "complete": comparison.old.complete and comparison.new.complete,
+        "regressions": comparison.regressions,
+        "changes": [vars(change) for change in comparison.changes],
+    }
+    return json.dumps(document) + "\n"
+
+
+def as_markdown(comparison: Comparison) -> str:
+    lines = [f"### gearsweep: {comparison.summary()}", ""]
+    if comparison.changes:
+        lines += ["| Change | Model | Differs | Detail |", "| --- | --- | --- | --- |"]
+    length = 0
+    for shown, change in enumerate(comparison.changes):
+        kind = f"**{_kind(change)}**" if change.regression else _kind(change)
+        cells = map(_markdown_code, (change.model, change.cause, _detail(change)))
+        line = f"| {':x: ' * change.regression}{kind} | {' | '.join(cells)} |"
+        if (length := length + len(line) + 1) > _MARKDOWN_LIMIT:
+            lines += ["", f"{counted(len(comparison.changes) - shown, 'more change')} not shown."]
+            break
+        lines.append(line)
+    return "\n".join([*lines, ""])
+
+
+def _markdown_code(text: str) -> str:
+    """Escape Markdown and HTML. Inside <code>, GitHub makes no mentions or issue links either."""
+    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
+    return f"<code>{escaped}</code>"
+
+
+def as_junit(comparison: Comparison) -> str:
+    """Make a test case of each model, which fails if the model regressed."""
+    by_model = defaultdict(list)
+    for change in comparison.changes:
+        by_model[change.model].append(change)
+    errors = {
+        model: error if status == Status.FAILED else None
+        for model, status, error in rows(comparison.new.models, ("model", "status", "error"))
+    }
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="gearsweep diff", errors="0")
+    for model in sorted(errors.keys() | by_model.keys()):
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="gearsweep", name=printable(model)
+        )
+        changes = by_model[model]
+        text = "\n".join(printable(line) for change in changes for line in _junit_lines(change))
+        if changes and changes[0].regression:
+            message = printable(f"{_kind(changes[0])}: {_detail(changes[0])}")
+            ElementTree.SubElement(
+                case, "failure", type=changes[0].kind, message=message
+            ).text = text
+            continue
+        if error := errors[model]:
+            message = printable(f"fails, but is no regression: {error}")
+            ElementTree.SubElement(case, "skipped", message=message)
+        if text:
+            ElementTree.SubElement(case, "system-out").text = text
+    for name, path in (("tests", "*"), ("failures", "*/failure"), ("skipped", "*/skipped")):
+        suite.set(name, str(len(suite.findall(path))))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _junit_lines(change: Change) -> list[str]:
+    lines = [f"{_kind(change)}: {change.detail}", f"  differs: {change.cause}"]
+    lines += [f"  gear: {gear}" for gear in change.gears]
+    return lines + ([f"  reproduce: {change.reproduce}"] if change.reproduce else [])

@@ -1,0 +1,79 @@
+"""Failures grouped by cause, so that one fault in 280 models reads as one line."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import PurePosixPath
+
+from gearsweep.columns import rows
+from gearsweep.tables import Sweep
+from gearsweep_workers.rows import Status
+
+_LONGEST_CAUSE = 400
+
+# Tried in order at each place. What tells causes apart is kept: operators and element types.
+_PARTICULARS = re.compile(
+    r"""
+      (?P<kept>\b(?:operator|op|op_type|type|domain|attribute|stage)[ :]+'[\w.:]+')
+    | (?P<name>(?<!\w)'[^'\n]*'(?!\w) | "[^"\n]*")
+    | (?P<shape>\[[^\[\]]*\])
+    | (?P<path>(?<![\w/]) (?!/[ /]) [\w.~:-]*(?:/+[\w.~:-]*[\w~-])+)
+    | (?P<number>(?<![^\W_]) -?(?:0x[0-9a-f]+|\d+(?:[.,]\d+)*(?:e[-+]?\d+)?) (?![^\W_]))
+    """,
+    re.VERBOSE,
+)
+_STAND_INS = {"name": "'…'", "shape": "[…]", "path": "…", "number": "N"}
+_REPEATS = re.compile(r"((?:'…'|\[…\]|\w+\[…\]|N)(?: \[…\])?)(?:(?:,| and|, and) \1)+")
+
+
+@dataclass
+class FailureGroup:
+    kind: str
+    cause: str
+    """The message that the failures share, with names and numbers taken out."""
+    example: str
+    """The whole message of the first of `models`."""
+    reproduce: str | None
+    models: list[str] = field(default_factory=list)
+    gears: int = 0
+    known: int = 0
+    """How many of the models the config lists as known failures."""
+
+
+def failure_groups(sweep: Sweep) -> list[FailureGroup]:
+    """Return the causes, the commonest first. A model is in a group for each of its causes."""
+    if sweep.ok:
+        return []
+    failure = ("error_kind", "error", "reproduce")
+    failed_gears = defaultdict(list)
+    for status, model, *rest in rows(sweep.gears, ("status", "model", *failure)):
+        if status == Status.FAILED:
+            failed_gears[model].append(rest)
+
+    groups: dict[tuple[str, str], FailureGroup] = {}
+    for status, model, known, *rest in rows(
+        sweep.models, ("status", "model", "known_failure", *failure)
+    ):
+        if status != Status.FAILED:
+            continue
+        for kind, error, reproduce in failed_gears.get(model, [rest]):
+            cause = cause_of(error or "", model)
+            group = groups.setdefault((kind, cause), FailureGroup(kind, cause, error, reproduce))
+            group.gears += model in failed_gears
+            if group.models[-1:] != [model]:
+                group.models.append(model)
+                group.known += known
+    return sorted(groups.values(), key=lambda group: -len(group.models))
+
+
+def cause_of(error: str, model: str) -> str:
+    """Return a message's first line without what is particular to one model."""
+    line = error.partition("\n")[0][: 10 * _LONGEST_CAUSE]
+    return _generalised(line.replace(PurePosixPath(model).name, "model"))
+
+
+@lru_cache(maxsize=4096)
+def _generalised(line: str) -> str:
+    line = _PARTICULARS.sub(lambda found: _STAND_INS.get(found.lastgroup or "", found[0]), line)
+    return _REPEATS.sub(r"\1", line)[:_LONGEST_CAUSE]

@@ -1,0 +1,112 @@
+"""Putting the page together. Every value reaches it as JSON, and its script inserts only text."""
+
+import base64
+import hashlib
+import json
+from collections import defaultdict
+from importlib import resources
+from string import Template
+from typing import Any
+
+import pyarrow as pa
+
+from gearsweep.changes.kinds import Thresholds
+from gearsweep.columns import ports_text, rows
+from gearsweep.failures import failure_groups
+from gearsweep.tables import Sweep
+from gearsweep_workers import stores
+
+_SCRIPTS = ("elements.js", "charts.js", "models.js", "page.js")
+_OUTCOME = ("model", "status", "error_kind", "error", "reproduce", "notes")
+_MODEL_COLUMNS = (
+    *_OUTCOME,
+    "known_failure",
+    "format",
+    "gear_type",
+    "source_bytes",
+    "output_bytes",
+    "seconds",
+    "started",
+    "worker",
+    "peak_memory_bytes",
+    "merged_verification",
+    "compiler_version",
+    "soc",
+    "device_memory_bytes",
+)
+_GEAR_COLUMNS = (
+    *_OUTCOME,
+    "gear",
+    "verification",
+    "verification_reason",
+    "max_error",
+    "nodes",
+    "conversions",
+    "conversions_before",
+    "dynamic_tensors",
+    "dynamic_causes",
+    "flops",
+    "peak_activation_bytes",
+)
+
+
+def write_report(
+    sweep: Sweep, baseline: Sweep | None = None, thresholds: Thresholds | None = None
+) -> str:
+    """Write `report.html` into the sweep's folder, and return its location."""
+    data = {
+        "name": _name(sweep),
+        "complete": sweep.complete,
+        "versions": sweep.versions,
+        "settings": sweep.settings,
+        "models": _columns(sweep.models, _MODEL_COLUMNS),
+        "gears": _columns(sweep.gears, _GEAR_COLUMNS)
+        | {
+            side: ports_text(sweep.gears[side], typed=True).to_pylist()
+            for side in ("inputs", "outputs")
+        },
+        "stages": _seconds_by_stage(sweep),
+        "failures": [vars(group) for group in failure_groups(sweep)],
+    }
+    if baseline:
+        from gearsweep.changes.compare import compare  # A plain run is spared the import.
+
+        changes = compare(baseline, sweep, thresholds or {})
+        data["baseline"] = {"name": _name(baseline), "changes": [vars(each) for each in changes]}
+    location = f"{sweep.location}/report.html"
+    stores.write_bytes(location, _page(data).encode())
+    return location
+
+
+def _name(sweep: Sweep) -> str:
+    """Return the folder's own name: a page is passed around, and a URL may hold a secret."""
+    return sweep.location.rpartition("/")[2].partition("?")[0]
+
+
+def _columns(table: pa.Table, names: tuple[str, ...]) -> dict[str, list[Any]]:
+    columns = {name: table[name].to_pylist() for name in names}
+    if "max_error" in columns:  # As text, because JSON has no infinity.
+        columns["max_error"] = [error and f"{error:.2g}" for error in columns["max_error"]]
+    return columns
+
+
+def _seconds_by_stage(sweep: Sweep) -> dict[str, list[float]]:
+    """Return, for each stage, the seconds of each model."""
+    places = {model: place for place, model in enumerate(sweep.models["model"].to_pylist())}
+    totals: dict[str, list[float]] = defaultdict(lambda: [0] * len(places))
+    for model, stage, seconds in rows(sweep.stages, ("model", "stage", "seconds")):
+        totals[stage][places[model]] += seconds
+    return {stage: [round(each, 4) for each in seconds] for stage, seconds in totals.items()}
+
+
+def _page(data: dict[str, Any]) -> str:
+    def read(name: str) -> str:
+        return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+    script = '"use strict";\n' + "\n".join(map(read, _SCRIPTS))
+    return Template(read("page.html")).substitute(
+        style=read("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
