@@ -1,1 +1,36 @@
 """Verified static-shape variants of whole model zoos."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gearsweep_workers import __version__
+
+if TYPE_CHECKING:
+    from gearsweep.changes.compare import diff
+    from gearsweep.errors import UsageError
+    from gearsweep.models import inspect
+    from gearsweep.sweeps import convert, run
+    from gearsweep.tables import Sweep, load
+
+__all__ = ["Sweep", "UsageError", "__version__", "convert", "diff", "inspect", "load", "run"]
+
+# Each is imported when it is first used, so that `gearsweep --help` waits for none of them.
+_EXPORTS = {
+    "Sweep": "tables",
+    "UsageError": "errors",
+    "convert": "sweeps",
+    "diff": "changes.compare",
+    "inspect": "models",
+    "load": "tables",
+    "run": "sweeps",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -46,6 +46,14 @@ class Outcome:
     status: Status = Status.OK
     error_kind: ErrorKind | None = None
     error: str | None = None
+    reproduce: str | None = None
+
+    # The user's compiler, on a gear's row or a model's, whichever it ran for.
+    compile_status: int | None = None
+    compile_seconds: float | None = None
+    compile_log: str | None = None
+    compile_path: str | None = None
+    compile_bytes: int | None = None
 
     def fail(self, kind: ErrorKind, error: str) -> None:
         self.status, self.error_kind, self.error = Status.FAILED, kind, error
@@ -53,13 +61,19 @@ class Outcome:
 
 @dataclass(kw_only=True)
 class ModelRow(Outcome):
+    known_failure: bool = False
+    source: str | None = None
     format: str | None = None
     content_hash: str | None = None
+    settings: str | None = None
     settings_hash: str | None = None
     source_bytes: int | None = None
     output_bytes: int | None = None
+    worker: str | None = None
+    started: float | None = None
     seconds: float | None = None
     peak_memory_bytes: int | None = None
+    dim_names: list[str] = field(default_factory=list)
     gear_type: str | None = None
     largest_inputs: list[Port] = field(default_factory=list)
     merged_path: str | None = None

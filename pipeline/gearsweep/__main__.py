@@ -1,0 +1,3 @@
+from gearsweep.cli import main
+
+main()

@@ -1,0 +1,127 @@
+"""The `gearsweep` command. Each subcommand imports what it needs when it runs."""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+import gearsweep
+from gearsweep.errors import UsageError
+from gearsweep.flags import as_options, model_flags
+from gearsweep.text import printable
+from gearsweep_workers.errors import ModelError
+
+LAZY_COMMANDS = {
+    "diff": "gearsweep.regression_commands:diff_command",
+    "report": "gearsweep.regression_commands:report_command",
+}
+"""Commands that are defined beside their features, as `module:attribute`."""
+
+_FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*self.commands, *LAZY_COMMANDS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in LAZY_COMMANDS:
+            return super().get_command(ctx, cmd_name)
+        module, _, attribute = LAZY_COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(module), attribute)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (UsageError, ModelError) as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(_BAD_USAGE if isinstance(error, UsageError) else _FAILED)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(gearsweep.__version__, prog_name="gearsweep")
+def commands() -> None:
+    """Turn a zoo of ONNX and Ascend GE models into verified static-shape variants ("gears")."""
+
+
+@commands.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@model_flags
+@click.option("--address", help="A Ray cluster: HOST:PORT, auto, or local. Default: this machine.")
+@click.option("--workers", type=int, help="The most models in work at once. Default: one a core.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="For each model. Default: 1800.")
+@click.option("--memory", metavar="SIZE", help="For each model, such as 8GB. Default: the node's.")
+def run(sources: tuple[str, ...], **flags: Any) -> None:
+    """Sweep many models, on Ray.
+
+    A SOURCE is a folder, file, glob, archive, URL, or a CSV or Parquet manifest. Run the same
+    command again to do only what is missing or has changed.
+    """
+    _exit_by(gearsweep.run(*sources, progress=True, **as_options(**flags)))
+
+
+@commands.command()
+@click.argument("model")
+@model_flags
+def convert(model: str, **flags: Any) -> None:
+    """Make the gears of one model, in this process."""
+    _exit_by(gearsweep.convert(model, progress=True, **as_options(**flags)))
+
+
+@commands.command()
+@click.argument("model")
+@click.option("--json", "as_json", is_flag=True, help="Print everything, as a JSON object.")
+def inspect(model: str, as_json: bool) -> None:
+    """Show a model's format, inputs, outputs, gears and operators."""
+    from gearsweep.description import describe
+
+    facts = gearsweep.inspect(model)
+    click.echo(json.dumps(facts, indent=2) if as_json else describe(facts))
+
+
+@commands.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+def init(sources: tuple[str, ...]) -> None:
+    """Print a starting config that lists each model's open dims."""
+    from gearsweep.models import starting_config
+
+    for text in starting_config(sources):
+        click.echo(text, nl=False)
+
+
+@commands.command()
+@click.option("--out", type=Path, default="gearsweep-demo", show_default=True, metavar="DIR")
+def demo(out: Path) -> None:
+    """Build a few networks and sweep them on Ray, with no download."""
+    from gearsweep.demo import build_zoo
+
+    zoo = out / "zoo"
+    config = build_zoo(zoo)
+    click.echo(f"Sweeping {zoo} with {config}")
+    sweep = gearsweep.run(zoo, out=out / "sweep", config=config, address="local", progress=True)
+    click.echo(f"Open {sweep.location}/report.html")
+    _exit_by(sweep)
+
+
+def _exit_by(sweep: "gearsweep.Sweep") -> NoReturn:
+    sys.exit(0 if sweep.ok else _FAILED)
+
+
+def main() -> None:
+    # Schedulers stop a job with SIGTERM, which should keep the finished rows as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin as NumPy loads.
+    gc.set_threshold(100_000)  # Imports and graphs are many small objects with few cycles.
+    try:
+        commands()
+    finally:
+        gc.freeze()  # Spares the interpreter a last walk over all of them.

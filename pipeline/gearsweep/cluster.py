@@ -1,0 +1,121 @@
+"""The driver's handle on Ray.
+
+Ray's own driver runs in a child process. That keeps its imports, its threads and its signal
+handlers out of the user's program, and lets a sweep drop it at any moment, even halfway up.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gearsweep.backlog import Shard
+from gearsweep.errors import ClusterLost
+from gearsweep_workers.errors import ModelError
+from gearsweep_workers.jobs.job import Needs, Plan
+from gearsweep_workers.jobs.sandbox import Sandbox
+from gearsweep_workers.jobs.scratch import scratch_folder
+from gearsweep_workers.jobs.tasks import Outcome
+from gearsweep_workers.jobs.worker import Caller, InProcess
+
+if TYPE_CHECKING:
+    from gearsweep.ray_pool import RayPool
+
+T = TypeVar("T")
+
+LOCAL = "local"
+
+_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_LOCAL_ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
+    "RAY_AUTH_MODE": "token",
+}
+
+
+class Cluster:
+    def __init__(
+        self, plan: Plan, needs: Needs, address: str | None, workers: int | None, local_slots: int
+    ) -> None:
+        self._session = (plan, needs, address, workers)
+        self.is_local = is_local(address)
+        self.is_optional = self.is_local and address is None and not needs.resources
+        """Whether work may be done here without it."""
+        self._token = needs.token
+        self.local_slots = local_slots
+        self.slots = 0
+        self._stack = ExitStack()
+        self._caller: Caller = InProcess()
+        self._started: Future[int] | None = None
+
+    def start(self) -> None:
+        """Begin to connect, unless that has begun."""
+        if self._started:
+            return
+        plan, needs, address, workers = self._session
+        home: Path | None = None
+        env = _ENV
+        if self.is_local:
+            home, workers = self._stack.enter_context(scratch_folder()), self.local_slots
+            env = _ENV | _LOCAL_ENV | {"RAY_AUTH_TOKEN": os.urandom(32).hex()}
+        thread = self._stack.enter_context(ThreadPoolExecutor(1))
+        if not in_ray_session():
+            self._caller = sandbox = Sandbox([], env)
+            self._stack.callback(sandbox.close)
+        self._started = thread.submit(self._call, _open, plan, needs, address, workers, home)
+
+    def is_ready(self, patience: float) -> bool:
+        if self._started and not self.slots and wait([self._started], patience).done:
+            self.slots = self._started.result()
+        return bool(self.slots)
+
+    def exchange(self, shards: Sequence[Shard], patience: float) -> dict[int, list[Outcome]]:
+        """Start these shards, and return those that have ended, by their numbers."""
+        ended, self.slots = self._call(_exchange, shards, patience)
+        return ended
+
+    def close(self) -> None:
+        with self._stack:
+            if self.slots and not self.is_local:  # A local Ray simply dies with its process group.
+                with suppress(ClusterLost):
+                    self._call(_close, timeout=5)
+
+    def _call(self, function: Callable[..., T], *arguments: Any, timeout: float = 900) -> T:
+        try:
+            return self._caller.call(function, self._token, *arguments, timeout=timeout)
+        except ModelError as error:
+            raise ClusterLost(f"Ray stopped: {error}") from None
+
+
+def is_local(address: str | None) -> bool:
+    return address in (None, LOCAL) and not in_ray_session()
+
+
+def in_ray_session() -> bool:
+    """Say whether the user's program has connected to Ray itself, which a sweep then shares."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+# The rest runs beside Ray's driver, where each sweep's pool is kept between calls.
+_pools: dict[str, RayPool] = {}
+
+
+def _open(token: str, *session: Any) -> int:
+    from gearsweep.ray_pool import RayPool
+
+    _pools[token] = RayPool(*session)
+    return _pools[token].slots
+
+
+def _exchange(
+    token: str, shards: Sequence[Shard], patience: float
+) -> tuple[dict[int, list[Outcome]], int]:
+    return _pools[token].exchange(shards, patience), _pools[token].slots
+
+
+def _close(token: str) -> None:
+    _pools.pop(token).close()

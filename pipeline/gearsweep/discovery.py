@@ -1,0 +1,212 @@
+"""From the sources that a user names to the files that a sweep takes, each under its own name."""
+
+import glob
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gearsweep.config import blaming
+from gearsweep.errors import UsageError
+from gearsweep.locations import PathLike, locate
+from gearsweep.manifests import is_manifest, read_manifest
+from gearsweep_workers import stores
+from gearsweep_workers.formats import HEAD_BYTES, is_model
+from gearsweep_workers.jobs.names import is_archive, is_hidden, is_packed, readable
+from gearsweep_workers.jobs.names import without_compression as unpacked_name
+from gearsweep_workers.jobs.output import MODELS, STATE
+from gearsweep_workers.jobs.settings import Layer
+from gearsweep_workers.stores import FileStat
+
+_NO_FILE = FileStat(0, stores.MISSING)
+_STORE_REQUESTS = 32
+
+
+@dataclass(slots=True)
+class Found:
+    source: str
+    size: int
+    stamp: str
+    name: str = ""
+    side_bytes: int = 0
+    """A guess at the size of its external data."""
+    member: str | None = None
+    """The one model of an archive that was asked for."""
+    layers: list[Layer] = field(default_factory=list)
+    """What manifests say of it."""
+
+
+def discover(sources: Sequence[PathLike], output: str | None) -> list[Found]:
+    """Return the files that may hold models, in the order of their names."""
+    if not sources or not all(map(os.fspath, sources)):
+        raise UsageError("name at least one model, folder, glob, archive or manifest")
+    found: dict[str, Found] = {}
+    roots = []
+    for source in sources:
+        location = locate(source)
+        try:
+            root, files = _expand(location, output, alone=len(sources) == 1)
+        except (OSError, ImportError, ValueError) as error:
+            if isinstance(error, UsageError):
+                raise
+            raise UsageError(f"cannot read {location}: {error}") from None
+        roots.append(root)
+        for file in files:
+            if (first := found.setdefault(file.source, file)) is not file:
+                first.layers += file.layers
+                first.member = first.member if first.member == file.member else None
+    if not found:
+        raise UsageError(f"there are no models in {', '.join(map(str, sources))}")
+    _name(list(found.values()), roots)
+    return sorted(found.values(), key=lambda file: file.name)
+
+
+def _expand(location: str, output: str | None, alone: bool) -> tuple[str, list[Found]]:
+    """Return the folder that names are relative to, and the files."""
+    if output and f"{location}/".startswith(f"{output}/{MODELS}/"):
+        raise UsageError(f"{location} is where the outputs would go: choose another --out")
+    if stat := stores.stat(location):
+        if is_manifest(location):
+            return stores.parent(location), _listed_in(location)
+        # Named alone, a file always gets a row, which says why it is no model.
+        files = [Found(location, *stat)] if alone else _models_among({location: stat})
+        return stores.parent(location), files
+    if files_below := _below(location, output):
+        return location, _models_among(files_below)
+    if Path(location).is_dir():
+        return location, []
+    if magic := re.search(r"[*?\[]", location):
+        root = stores.parent(location[: magic.start()])
+        if not (matched := _matching(location, root, output)):
+            raise UsageError(f"nothing matches {location}")
+        return root, _models_among(matched)
+    archive = location
+    while archive.count("/") > 1:
+        archive = stores.parent(archive)
+        if is_archive(archive) and (stat := stores.stat(archive)):
+            member = location[len(archive) + 1 :]
+            return stores.parent(archive), [Found(archive, *stat, member=member)]
+    if Path(location).is_symlink():
+        return stores.parent(location), _models_among({location: _NO_FILE})
+    raise UsageError(f"there is no file or folder at {location}")
+
+
+def _listed_in(manifest: str) -> list[Found]:
+    files: dict[str, Found] = {}
+    for path, layer in read_manifest(manifest):
+        with blaming(manifest):
+            location = locate(path, stores.parent(manifest))
+            if location in files and files[location].layers != [layer]:
+                raise ValueError(f"{path} is listed twice, with different settings: keep one row")
+        files[location] = Found(location, *_NO_FILE, layers=[layer])
+    with ThreadPoolExecutor(_STORE_REQUESTS) as pool:
+        each = pool.map if any(map(stores.is_remote, files)) else map
+        for file, stat in zip(files.values(), each(stores.stat, files), strict=True):
+            file.size, file.stamp = stat or _NO_FILE
+    return list(files.values())
+
+
+def _below(folder: str, output: str | None) -> dict[str, FileStat]:
+    """List a folder's files at every depth, but for hidden ones and the outputs of sweeps."""
+    if not stores.is_remote(folder):
+        return dict(_walk(folder.rstrip("/"), output, ())) if Path(folder).is_dir() else {}
+    listing = stores.list_files(folder)
+    sweeps = {f"/{path}".partition(f"/{STATE}/")[0] for path in listing if f"{STATE}/" in path}
+    outputs = (f"{output}/{MODELS}/", *(f"{folder}{sweep}/{MODELS}/" for sweep in sweeps if sweep))
+    visible = {f"{folder}/{path}": stat for path, stat in listing.items() if not is_hidden(path)}
+    return {path: stat for path, stat in visible.items() if not path.startswith(outputs)}
+
+
+def _walk(
+    folder: str, output: str | None, above: tuple[str, ...]
+) -> Iterator[tuple[str, FileStat]]:
+    real = os.path.realpath(folder)
+    if real in above or (output and real == os.path.realpath(f"{output}/{MODELS}")):
+        return
+    with os.scandir(folder or "/") as listing:
+        entries = list(listing)
+    is_sweep = bool(above) and any(entry.name == STATE for entry in entries)
+    for entry in entries:
+        if is_hidden(entry.name) or (is_sweep and entry.name == MODELS):
+            continue
+        if not entry.is_dir():
+            yield entry.path, stores.stat(entry.path) or _NO_FILE
+        elif entry.name != "lost+found":
+            yield from _walk(entry.path, output, (*above, real))
+
+
+def _matching(pattern: str, root: str, output: str | None) -> dict[str, FileStat]:
+    if stores.is_remote(pattern):
+        from fsspec.utils import glob_translate
+
+        regex = re.compile(glob_translate(pattern) + "|" + glob_translate(f"{pattern}/**"))
+        return {path: stat for path, stat in _below(root, output).items() if regex.match(path)}
+    files: dict[str, FileStat] = {}
+    for path in glob.iglob(pattern, recursive=True):  # noqa: PTH207 - Path.glob takes no absolute
+        if _is_output(Path(path), Path(root), output):
+            continue
+        if Path(path).is_dir():
+            files |= _walk(path.rstrip("/"), output, (root + "/",))
+        else:
+            files[path] = stores.stat(path) or _NO_FILE
+    return files
+
+
+def _is_output(path: Path, root: Path, output: str | None) -> bool:
+    """Say whether a glob strayed into the outputs of this sweep or of one below its root."""
+    sweeps = (folder.parent for folder in (path, *path.parents) if folder.name == MODELS)
+    return any(
+        str(sweep) == output or (root in sweep.parents and (sweep / STATE).exists())
+        for sweep in sweeps
+    )
+
+
+def _models_among(files: dict[str, FileStat]) -> list[Found]:
+    verdicts = {path: _by_name(path.rpartition("/")[2]) for path in files}
+    unsure = [path for path, verdict in verdicts.items() if verdict is None and files[path].size]
+    with ThreadPoolExecutor(_STORE_REQUESTS) as pool:
+        each = pool.map if unsure and stores.is_remote(unsure[0]) else map
+        verdicts.update(zip(unsure, each(_by_content, unsure), strict=True))
+    found = [Found(path, *files[path]) for path in files if verdicts[path]]
+    # Whatever else is in a folder is taken for its models' external data.
+    models = Counter(stores.parent(file.source) for file in found)
+    others: Counter[str] = Counter()
+    for path, stat in files.items():
+        others[stores.parent(path)] += 0 if verdicts[path] else stat.size
+    for file in found:
+        file.side_bytes = others[stores.parent(file.source)] // models[stores.parent(file.source)]
+    return found
+
+
+def _by_name(name: str) -> bool | None:
+    if is_packed(name):  # Only a worker looks inside.
+        return is_archive(name) or is_model(unpacked_name(name)) is not False
+    return is_model(name)
+
+
+def _by_content(path: str) -> bool | None:
+    try:
+        return is_model(path.rpartition("/")[2], stores.read_bytes(path, HEAD_BYTES))
+    except (PermissionError, FileNotFoundError):
+        return False
+
+
+def _name(files: list[Found], roots: list[str]) -> None:
+    """Name each file by its path from the common parent. `s3://a/b` counts as `/s3/a/b`."""
+
+    def as_path(location: str) -> str:
+        return "/" + location.replace("://", "/", 1).lstrip("/")
+
+    folders = {stores.parent(file.source) for file in files}
+    common = posixpath.commonpath([as_path(folder) for folder in (*roots, *folders)]).rstrip("/")
+    taken: dict[str, Found] = {}
+    for file in files:
+        file.name = readable(as_path(file.source)[len(common) + 1 :])
+        if {"", ".", ".."}.intersection(file.name.split("/")):
+            raise UsageError(f"{file.source} has a part that no folder can be named: rename it")
+        if (other := taken.setdefault(file.name, file)) is not file:
+            raise UsageError(f"{file.source} and {other.source} get one name: sweep them apart")

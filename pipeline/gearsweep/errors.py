@@ -1,0 +1,9 @@
+"""Why a sweep as a whole could not go ahead. A model's own failure is a row, never an exception."""
+
+
+class UsageError(ValueError):
+    """The arguments, the settings or the surroundings are wrong. The message says what to mend."""
+
+
+class ClusterLost(Exception):
+    """Ray did not start, or has stopped answering."""

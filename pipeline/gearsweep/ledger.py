@@ -1,0 +1,206 @@
+"""What an output folder holds, and so what a sweep into it need not do again.
+
+The ledger is one Parquet file with an entry for each model: its receipt and all its rows. Workers
+add to a journal beside it, which the driver folds in at the end of a sweep or, if it was killed,
+at the start of the next. The four tables are views of the ledger.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import msgspec
+import pyarrow as pa
+import pyarrow.json
+
+from gearsweep.tables import arrow_type, read_parquet, write_parquet
+from gearsweep_workers import stores
+from gearsweep_workers.errors import ErrorKind
+from gearsweep_workers.jobs.job import Entry, Job, Plan, Receipt, Report, State
+from gearsweep_workers.jobs.output import CLAIM, RECORD, Output, journal_key
+from gearsweep_workers.rows import ModelResult, ModelRow
+
+_SCHEMA = pa.schema(arrow_type(Entry))
+_BATCH_LINES = 500
+_STORE_REQUESTS = 32
+
+
+class Ledger:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._file = f"{output.state}/ledger.parquet"
+        self.receipts: dict[str, Receipt] = {}
+        self._tables: list[pa.Table] = []
+        self._length = 0
+        self._rows: dict[str, int] = {}
+        """Where each model's rows are, counting through all the tables."""
+        self._lines: list[bytes] = []
+        self._received: set[str] = set()
+        self._is_saved = True
+        self.renewed: set[str] = set()
+        """The names that were recorded since the sweep began."""
+        if stores.stat(self._file):
+            self._read()
+        self.save()
+        self.renewed.clear()
+
+    def is_fresh(self, job: Job, plan: Plan) -> bool:
+        """Say whether a job's outputs stand, without reading its files."""
+        own = self.receipts.get(job.name)
+        if not own or not job.stamp:
+            return False
+        for name in (job.only,) if job.only else (job.name, *own.members):
+            receipt = self.receipts.get(name)
+            if not receipt or receipt.state != State.DONE:
+                return False
+            now = (job.source, job.stamp, plan.key(job.settings_of(name)))
+            if (receipt.source, receipt.stamp, receipt.key) != now or not self._is_intact(receipt):
+                return False
+        return True
+
+    def add(self, report: Report) -> None:
+        self._received.add(journal_key(report.name))
+        self._lines.append(report.line)
+        if len(self._lines) >= _BATCH_LINES:
+            self._take_lines()
+
+    def discard(self, is_stale: Callable[[Receipt], bool]) -> None:
+        """Forget models, and remove their files."""
+        for receipt in list(filter(is_stale, self.receipts.values())):
+            self._output.remove(receipt.outputs)
+            del self.receipts[receipt.name]
+            self._rows.pop(receipt.name, None)
+            self._is_saved = False
+
+    def discard_former_members(self) -> None:
+        """Forget the models that their archives, just opened again, no longer hold."""
+        held = {
+            n: {n, *r.members}
+            for n, r in self.receipts.items()
+            if n in self.renewed and r.state == State.DONE
+        }
+        self.discard(lambda old: old.job in held and old.name not in held[old.job])
+
+    def collect(self) -> None:
+        """Take in all that was reported, and all that only the journal knows."""
+        files = stores.list_names(self._output.journal)
+        latest = {
+            name.removesuffix(suffix): f"{self._output.journal}/{name}"
+            for suffix in (CLAIM, RECORD)
+            for name in files
+            if name.endswith(suffix)
+        }
+        unseen = [file for key, file in latest.items() if key not in self._received]
+        with ThreadPoolExecutor(_STORE_REQUESTS) as pool:
+            for line in (pool.map if self._output.is_remote else map)(stores.read_bytes, unseen):
+                self._lines.append(line)
+                if len(self._lines) >= _BATCH_LINES:
+                    self._take_lines()
+        self._received.update(latest)
+        self._take_lines()
+
+    def save(self) -> None:
+        self.collect()
+        if not self._is_saved:
+            names = list(self.receipts)
+            receipts = _parse([Entry(self.receipts[name]).encode() for name in names])
+            results = self.results(names)
+            write_parquet(self._file, receipts.set_column(1, "result", results))
+            self._is_saved = True
+        if self._received:
+            stores.remove_tree(self._output.journal)
+            self._received.clear()
+
+    def has_rows(self, name: str) -> bool:
+        return name in self._rows
+
+    def results(self, names: Iterable[str]) -> pa.StructArray:
+        """Return the ModelResults of these models, with a null for any that has none."""
+        everything = pa.concat_tables([_SCHEMA.empty_table(), *self._tables]).combine_chunks()
+        self._tables = [everything]
+        rows = pa.array([self._rows.get(name) for name in names], pa.int64())
+        return everything["result"].combine_chunks().take(rows)
+
+    def _read(self) -> None:
+        try:
+            table = read_parquet(self._file)
+        except pa.ArrowException:
+            return  # A damaged ledger costs only the work that it would have saved.
+        if table.schema.equals(_SCHEMA):
+            self._take(table)
+        else:  # Another version's rows are made anew. Its files are still ours to replace.
+            for receipt in _receipts(table):
+                receipt.state = State.CLAIMED
+                self.receipts[receipt.name] = receipt
+
+    def _take_lines(self) -> None:
+        lines, self._lines = self._lines, []
+        if not lines:
+            return
+        try:
+            table = _parse(lines)
+        except pa.ArrowInvalid:
+            table = pa.concat_tables(map(_parse_with_care, lines))
+        self._take(table)
+        self._is_saved = False
+
+    def _take(self, table: pa.Table) -> None:
+        has_rows = table["result"].is_valid().to_pylist()
+        columns = zip(_receipts(table), has_rows, table["unchanged"].to_pylist(), strict=True)
+        for row, (receipt, has_result, is_unchanged) in enumerate(columns, self._length):
+            self.receipts[receipt.name] = receipt
+            if has_result:
+                self._rows[receipt.name] = row
+            elif not is_unchanged:
+                self._rows.pop(receipt.name, None)
+            elif receipt.name not in self._rows:
+                receipt.state = State.CLAIMED
+            if receipt.state != State.CLAIMED:
+                self.renewed.add(receipt.name)
+        self._tables.append(table)
+        self._length += len(table)
+
+    def _is_intact(self, receipt: Receipt) -> bool:
+        for side_file in receipt.side_files:
+            if side_file.stamp is not None:
+                stamp = stores.stamp(f"{stores.parent(receipt.source)}/{side_file.name}")
+                if not stamp or stamp != side_file.stamp:
+                    return False
+        if self._output.is_remote:
+            return all(self._stored.get(file.path) == file.size for file in receipt.outputs)
+        return self._output.holds(receipt.outputs)
+
+    @cached_property
+    def _stored(self) -> dict[str, int]:
+        """The size of each file in a store, from one listing in place of a request for each."""
+        return {path: file.size for path, file in stores.list_files(self._output.location).items()}
+
+
+def _receipts(table: pa.Table) -> list[Receipt]:
+    return msgspec.convert(table["receipt"].to_pylist(), list[Receipt])
+
+
+def _parse(lines: Sequence[bytes]) -> pa.Table:
+    if not lines:
+        return _SCHEMA.empty_table()
+    text = b"\n".join(lines)
+    return pyarrow.json.read_json(
+        pa.BufferReader(text),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+        pyarrow.json.ParseOptions(_SCHEMA, unexpected_field_behavior="ignore"),
+    )
+
+
+def _parse_with_care(line: bytes) -> pa.Table:
+    """Parse one entry, so that a value that no column can hold fails its own model alone."""
+    try:
+        return _parse([line])
+    except pa.ArrowInvalid as error:
+        try:
+            receipt = msgspec.convert(json.loads(line)["receipt"], Receipt)
+        except ValueError:  # Torn by a loss of power. The model is done again.
+            return _parse([])
+        row = ModelRow(model=receipt.name)
+        row.fail(ErrorKind.INTERNAL, f"its rows do not fit the tables: {error}")
+        return _parse([Entry(receipt, ModelResult(row)).encode()])

@@ -1,0 +1,32 @@
+"""How users spell the places of files."""
+
+import os
+import posixpath
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from gearsweep.errors import UsageError
+from gearsweep_workers import stores
+
+PathLike = str | os.PathLike[str]
+
+
+def locate(text: PathLike, folder: str | None = None) -> str:
+    """Return the absolute path or the URL that a user's spelling stands for."""
+    text = os.fspath(text)
+    if text.startswith("file://"):
+        text = unquote(urlsplit(text).path)
+    if re.match(r"[A-Za-z][\w+.-]*://", text):
+        # The location goes into the tables and the report, where a secret must not.
+        if re.match(r"(?!hf:|abfs)[^/]*//[^/]*@", text) or re.search(r"\?.*=", text):
+            raise UsageError(
+                "a URL cannot hold credentials or options: give them in the environment, "
+                "as with AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"
+            )
+        return text.rstrip("/")
+    if folder and stores.is_remote(folder) and not text.startswith("/"):
+        scheme, _, path = folder.partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{path}/{text}')}"
+    # Links stay as they are: a model's name and its side files go by the path as it was given.
+    return os.path.abspath(Path(folder or "", os.path.expanduser(text)))  # noqa: PTH100, PTH111

@@ -1,0 +1,114 @@
+"""Keeps a second sweep out of a folder while the first runs, and never after it has died."""
+
+import fcntl
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from gearsweep.errors import UsageError
+from gearsweep.tables import ROWS, load
+from gearsweep_workers import stores
+from gearsweep_workers.jobs.output import MODELS, Output
+
+_RENEW_SECONDS = 10
+_EXPIRY_SECONDS = 60
+_SETTLE_SECONDS = 0.2
+
+
+@contextmanager
+def hold(output: Output) -> Iterator[str]:
+    """Take the folder, and yield a token that only a process that sees it can read there."""
+    owner = {"host": os.uname().nodename, "pid": os.getpid(), "token": os.urandom(8).hex()}
+    _refuse_foreign(output)
+    with (_lease if output.is_remote else _file_lock)(output, owner):
+        yield str(owner["token"])
+
+
+def _refuse_foreign(output: Output) -> None:
+    if stores.list_names(output.state):
+        return
+    ours = {f"{name}.parquet" for name in ROWS} | {"report.html"}
+    clashes = sorted(ours.intersection(stores.list_names(output.location)))
+    clashes += [MODELS] if stores.list_names(f"{output.location}/{MODELS}") else []
+    if clashes:
+        try:
+            load(output.location)
+        except UsageError:
+            raise UsageError(
+                f"{output.location}/{clashes[0]} is in the way, and gearsweep did not write it: "
+                "choose another --out"
+            ) from None
+
+
+@contextmanager
+def _file_lock(output: Output, owner: dict[str, Any]) -> Iterator[None]:
+    Path(output.state).mkdir(parents=True, exist_ok=True)
+    with Path(output.lock).open("a+b", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _taken(output, _holder(output)) from None
+        file.truncate(0)
+        file.write(json.dumps(owner).encode())
+        os.fsync(file.fileno())
+        try:
+            yield
+        finally:
+            file.truncate(0)
+
+
+@contextmanager
+def _lease(output: Output, owner: dict[str, Any]) -> Iterator[None]:
+    """A store has no locks, so the holder keeps renewing a file that others respect."""
+
+    def renew() -> None:
+        stores.write_bytes(output.lock, json.dumps(owner | {"renewed": time.time()}).encode())
+
+    def keep_renewing() -> None:
+        while not released.wait(_RENEW_SECONDS):
+            with suppress(OSError):
+                renew()
+
+    if _is_alive(holder := _holder(output)):
+        raise _taken(output, holder)
+    renew()
+    time.sleep(_SETTLE_SECONDS)  # Of two that began together, the later write wins.
+    if (holder := _holder(output)).get("token") != owner["token"]:
+        raise _taken(output, holder)
+    released = threading.Event()
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join()
+        with suppress(OSError):
+            stores.write_bytes(output.lock, b"")
+
+
+def _holder(output: Output) -> dict[str, Any]:
+    try:
+        return dict(json.loads(stores.read_bytes(output.lock)))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _is_alive(holder: dict[str, Any]) -> bool:
+    import psutil
+
+    if time.time() - holder.get("renewed", 0) > _EXPIRY_SECONDS:
+        return False
+    return holder["host"] != os.uname().nodename or psutil.pid_exists(holder["pid"])
+
+
+def _taken(output: Output, holder: dict[str, Any]) -> UsageError:
+    who = f" (process {holder['pid']} on {holder['host']})" if holder else ""
+    return UsageError(
+        f"another sweep{who} is writing to {output.location}: wait for it, or choose another --out"
+    )

@@ -1,0 +1,76 @@
+"""Tells the user how a sweep is going: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from gearsweep.failures import failure_groups
+from gearsweep.tables import Sweep
+from gearsweep.text import printable
+from gearsweep_workers.jobs.job import Report
+from gearsweep_workers.rows import Status, Verdict
+
+_MOST_CAUSES = 5
+
+
+class Progress:
+    def __init__(self, is_shown: bool) -> None:
+        self._is_shown = is_shown
+        self._start = time.monotonic()
+
+    def warn(self, *messages: str) -> None:
+        for message in messages:
+            if self._is_shown:
+                print(f"Warning: {printable(message)}", file=sys.stderr)
+            else:
+                warnings.warn(message, stacklevel=2)
+
+    @contextmanager
+    def track(self, total: int) -> Iterator[Callable[[Report], None]]:
+        """Yield the function to call with each report. The count is of files."""
+        done, bar = 0, None
+
+        def advance(report: Report) -> None:
+            nonlocal done
+            done += report.name == report.job
+            if bar:
+                bar.update(bar.task_ids[0], completed=done)
+            if self._is_shown and report.is_model and (report.error or not bar):
+                line = f"[{done}/{total}] {report.name}: {report.error or 'ok'}"
+                print(printable(line), file=sys.stderr)
+
+        with ExitStack() as stack:
+            if self._is_shown and total > 1 and sys.stderr.isatty():
+                from rich import console, progress
+
+                columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+                terminal = console.Console(stderr=True)
+                bar = stack.enter_context(
+                    progress.Progress(*columns, console=terminal, transient=True)
+                )
+                bar.add_task("Sweeping", total=total)
+            yield advance
+
+    def summarise(self, sweep: Sweep, unchanged: int) -> None:
+        if not self._is_shown:
+            return
+        models, gears = (Counter(t["status"].to_pylist()) for t in (sweep.models, sweep.gears))
+        verdicts = Counter(sweep.gears["verification"].to_pylist())
+        lines = [
+            f"Models: {models[Status.OK]} ok, {models[Status.FAILED]} failed"
+            + (f" ({unchanged} of the files unchanged)" if unchanged else ""),
+            f"Gears: {gears[Status.OK]} ok, {gears[Status.FAILED]} failed",
+        ]
+        if verdicts:
+            counts = (f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
+            lines.append(f"Verification: {', '.join(counts)}")
+        groups = failure_groups(sweep) if models[Status.FAILED] > 1 else []
+        lines += [f"  {g.models} x {g.kind}: {g.cause}" for g in groups[:_MOST_CAUSES]]
+        if len(groups) > _MOST_CAUSES:
+            lines.append(f"  and {len(groups) - _MOST_CAUSES} more causes")
+        ending = "Wrote" if sweep.complete else "Stopped early; run again to go on. Wrote"
+        lines.append(f"{ending} {sweep.location} in {time.monotonic() - self._start:.1f} s")
+        print("\n".join(map(printable, lines)))

@@ -1,0 +1,68 @@
+"""Starts a one-machine Ray that has only what tasks need: the control store and the raylet.
+
+`ray.init` would add five Python services, for the dashboard, the autoscaler, logs, metrics and
+runtime environments. They cost several seconds of CPU, and one of them queries the cloud metadata
+addresses whatever its settings. Ray has no public way to leave them out.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from ray import _raylet
+from ray._private import services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+_LEAST_OBJECT_STORE_BYTES = 80 << 20
+_AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")
+_IDLE_AGENT = 'sh -c "exec sleep 2147483647" sh'  # The shell drops the flags that Ray adds.
+_AGENT_PORTS = (
+    "metrics_agent_port",
+    "metrics_export_port",
+    "dashboard_agent_listen_port",
+    "runtime_env_agent_port",
+)
+_NO_PORT = -1
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "process_group_cleanup_enabled": False,  # Workers stay in our group, and die with it.
+    "memory_monitor_refresh_ms": 0,  # Sandboxes watch their own models.
+}
+
+
+class _BareHead(Node):
+    def start_api_server(self, **_: Any) -> None:
+        pass
+
+    def start_raylet(self, *arguments: Any, **options: Any) -> None:
+        """The raylet insists on two agents, and on their lives, but never needs their work."""
+        for name in _AGENT_PORTS:
+            _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, _NO_PORT)
+        start = services.start_ray_process
+
+        def start_with_idle_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
+            idle = [f"{flag}={_IDLE_AGENT}" for flag in _AGENT_FLAGS]
+            kept = [word for word in command if not word.startswith(_AGENT_FLAGS)]
+            return start(kept + idle, *arguments, **options)
+
+        services.start_ray_process = start_with_idle_agents
+        try:
+            super().start_raylet(*arguments, **options)
+        finally:
+            services.start_ray_process = start
+
+
+def start_head(home: Path, cores: int) -> str:
+    """Start Ray in this process's group, with its files in `home`, and return its address."""
+    parameters = RayParams(
+        num_cpus=cores,
+        object_store_memory=_LEAST_OBJECT_STORE_BYTES,
+        temp_dir=str(home),
+        session_name="r",  # A socket's path has at most 107 bytes.
+        no_monitor=True,
+        include_log_monitor=False,
+        _system_config=_SYSTEM_CONFIG,
+    )
+    head = _BareHead(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)
+    return str(head.gcs_address)

@@ -1,0 +1,70 @@
+"""Makes a sweep's tables from its ledger."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from gearsweep import tables
+from gearsweep.config import Config
+from gearsweep.ledger import Ledger
+from gearsweep.reproduce import reproduce_command
+from gearsweep_workers.jobs.job import Job
+from gearsweep_workers.jobs.settings import Rules
+from gearsweep_workers.jobs.versions import versions
+from gearsweep_workers.rows import Status
+
+
+def tabulate(
+    location: str, ledger: Ledger, jobs: Sequence[Job], stale: Iterable[Job], config: Config
+) -> tables.Sweep:
+    """Return the rows of these jobs, bar those that were stale and have not been renewed."""
+    stale_names = {job.name for job in stale}
+    job_of = dict(sorted(_models(ledger, jobs, stale_names), key=lambda pair: pair[0]))
+    found = tables.split(ledger.results(job_of))
+    # These columns can change while a model's outputs do not, so the ledger does not keep them.
+    statuses = found["models"]["status"].to_pylist()
+    commands = {
+        name: reproduce_command(name, job)
+        for (name, job), status in zip(job_of.items(), statuses, strict=True)
+        if status == Status.FAILED
+    }
+    known = Rules({}, [(pattern, {}) for pattern in config.known_failures])
+    found["models"] = _with_columns(
+        found["models"],
+        source=[job.source for job in job_of.values()],
+        known_failure=[bool(known.matching(name)) for name in job_of],
+        reproduce=[commands.get(name) for name in job_of],
+    )
+    if commands:
+        gears = zip(*(found["gears"][key].to_pylist() for key in ("model", "status")), strict=True)
+        column = [commands.get(name) if status == Status.FAILED else None for name, status in gears]
+        found["gears"] = _with_columns(found["gears"], reproduce=column)
+    return tables.Sweep(
+        location,
+        **found,
+        settings=config.as_written(),
+        versions=versions(),
+        complete=stale_names <= ledger.renewed,
+    )
+
+
+def _models(ledger: Ledger, jobs: Sequence[Job], stale: set[str]) -> Iterator[tuple[str, Job]]:
+    by_name: Mapping[str, Job] = {job.name: job for job in jobs}
+    for name, receipt in ledger.receipts.items():
+        job = by_name.get(receipt.job)
+        if not job or not ledger.has_rows(name):
+            continue
+        if job.name in stale:
+            is_current = name in ledger.renewed
+        else:
+            is_current = name == job.name or job.only in (None, name)
+        if is_current:
+            yield name, job
+
+
+def _with_columns(table: pa.Table, **columns: list[Any]) -> pa.Table:
+    for name, values in columns.items():
+        index = table.schema.get_field_index(name)
+        table = table.set_column(index, name, pa.array(values, table.schema.field(name).type))
+    return table

@@ -1,0 +1,56 @@
+"""Failures that come from the machine and not from reading the model, and so may pass."""
+
+import errno
+
+from gearsweep_workers.errors import ErrorKind, ModelError
+
+
+class Fault(ModelError):
+    """The next sweep into the same folder tries this model again."""
+
+    attempts = 1
+    """How often this sweep tries."""
+
+
+class Crashed(Fault):
+    kind = ErrorKind.CRASH
+    attempts = 3
+
+
+class TimedOut(Fault):
+    kind = ErrorKind.TIMEOUT
+
+
+class OutOfMemory(Fault):
+    kind = ErrorKind.OUT_OF_MEMORY
+
+
+class Crowded(OutOfMemory):
+    """The machine ran out of memory, which may be another model's doing."""
+
+
+class Unreachable(Fault):
+    """The source is not there to be read, at least from this machine."""
+
+    kind = ErrorKind.BAD_INPUT
+
+
+class Cancelled(BaseException):
+    """The sweep is stopping."""
+
+
+def as_model_error(error: Exception) -> ModelError:
+    match error:
+        case ModelError():
+            return error
+        case MemoryError():
+            return OutOfMemory("memory ran out: ask for smaller gears, or use a larger machine")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return Crashed(f"the disk is full ({error.strerror}): free some space and run again")
+        case OSError():
+            return Crashed(f"a file could not be read or written: {error}")
+    bug = ModelError(
+        f"{type(error).__name__}: {error}. This is a bug in gearsweep: please report it"
+    )
+    bug.kind = ErrorKind.INTERNAL
+    return bug

@@ -1,0 +1,105 @@
+"""The output folder, as workers write to it.
+
+A model's files are claimed in the journal, then put in place, then recorded there as done. So
+whenever a sweep is killed, each file that it wrote is known to be ours, and none that is
+unfinished counts as done.
+"""
+
+import json
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from gearsweep_workers import stores
+from gearsweep_workers.jobs.job import Entry, OutputFile, Receipt, Report, State
+from gearsweep_workers.jobs.scratch import scratch_folder
+
+MODELS = "models"
+STATE = ".gearsweep"
+CLAIM, RECORD = ".claim", ".record"
+
+
+def model_folder(name: str) -> str:
+    return f"{MODELS}/{name}"
+
+
+def journal_key(name: str) -> str:
+    return xxhash.xxh3_128_hexdigest(name.encode())
+
+
+class Output:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.state = f"{location}/{STATE}"
+        self.lock = f"{self.state}/lock"
+        self.journal = f"{self.state}/journal"
+        self.staging = f"{self.state}/staging"
+        self.is_remote = stores.is_remote(location)
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        """Return a folder to work in, from which files reach their places by a mere rename."""
+        return scratch_folder(None if self.is_remote else Path(self.staging))
+
+    def publish(self, entry: Entry, staged: Path | None, old: list[OutputFile]) -> Report:
+        """Replace a model's old outputs with those in a staging folder, and record its entry."""
+        receipt = entry.receipt
+        if old or receipt.outputs:
+            claim = Entry(replace(receipt, state=State.CLAIMED, outputs=old + receipt.outputs))
+            stores.write_bytes(self._journal_file(receipt, CLAIM), claim.encode())
+        self.remove(old)
+        if staged and receipt.outputs:
+            self._move(staged, receipt)
+        return self.record(entry)
+
+    def record(self, entry: Entry) -> Report:
+        report = report_of(entry)
+        stores.write_bytes(self._journal_file(entry.receipt, RECORD), report.line)
+        return report
+
+    def claimed(self, receipt: Receipt) -> list[OutputFile]:
+        """Return the files that an earlier attempt in this sweep may have left."""
+        try:
+            claim = json.loads(stores.read_bytes(self._journal_file(receipt, CLAIM)))
+        except FileNotFoundError:
+            return []
+        return [OutputFile(**file) for file in claim["receipt"]["outputs"]]
+
+    def holds(self, files: Iterable[OutputFile]) -> bool:
+        found = ((stores.stat(f"{self.location}/{file.path}"), file) for file in files)
+        return all(stat is not None and stat.size == file.size for stat, file in found)
+
+    def remove(self, files: Iterable[OutputFile]) -> None:
+        """Remove files of ours, and the folders that this leaves empty."""
+        for file in files:
+            parts = file.path.split("/")
+            if parts[0] != MODELS or ".." in parts:
+                continue  # The folder, and so its ledger, may have come from someone else.
+            stores.remove(f"{self.location}/{file.path}")
+            if not self.is_remote:
+                with suppress(OSError):
+                    for depth in range(len(parts) - 1, 1, -1):
+                        Path(self.location, *parts[:depth]).rmdir()
+
+    def _move(self, staged: Path, receipt: Receipt) -> None:
+        folder = model_folder(receipt.name)
+        if not self.is_remote:
+            with suppress(OSError):  # It fails if the user keeps files of their own there.
+                stores.move(staged, f"{self.location}/{folder}")
+                return
+        # The largest first, so that no gear appears before its weights.
+        for file in sorted(receipt.outputs, key=lambda file: -file.size):
+            stores.move(staged / file.path[len(folder) + 1 :], f"{self.location}/{file.path}")
+
+    def _journal_file(self, receipt: Receipt, suffix: str) -> str:
+        return f"{self.journal}/{journal_key(receipt.name)}{suffix}"
+
+
+def report_of(entry: Entry) -> Report:
+    row = entry.result.model if entry.result else None
+    error = f"{row.error_kind}: {row.error}" if row and row.error_kind else None
+    return Report(
+        entry.receipt.name, entry.receipt.job, entry.encode(), bool(row or entry.unchanged), error
+    )

@@ -1,0 +1,178 @@
+"""Calls functions in a child process, so that a crash, a hang or a leak costs only that call."""
+
+import faulthandler
+import gc
+import importlib
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+import psutil
+
+from gearsweep_workers.jobs import machine
+from gearsweep_workers.jobs.faults import Cancelled, Crashed, Crowded, OutOfMemory, TimedOut
+from gearsweep_workers.jobs.tether import Tethered, describe_exit
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02
+_RESTING_BYTES = 1 << 30
+_SHARE_OF_MACHINE = 0.85
+
+
+class Sandbox:
+    """One child at a time, kept warm between calls and replaced when it dies.
+
+    One thread makes the calls. Any thread may close it.
+    """
+
+    def __init__(self, preload: Sequence[str], env: Mapping[str, str]) -> None:
+        self._preload = preload
+        self._env = env
+        self._most_memory = int(machine.memory_bytes() * _SHARE_OF_MACHINE)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._child: _Child | None = None
+
+    def start(self) -> "_Child":
+        """Have a child on its way, without waiting for its imports."""
+        with self._lock:
+            if self._closed:
+                raise Cancelled
+            self._child = self._child or _Child(self._preload, self._env)
+            return self._child
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        timeout: float | None = None,
+        memory: int | None = None,
+    ) -> T:
+        child = self.start()
+        memory = memory or self._most_memory
+        try:
+            value, error = child.call(function, arguments, timeout, memory)
+        except BaseException:
+            self._discard()
+            if self._closed:
+                raise Cancelled from None
+            raise
+        if child.memory() > min(_RESTING_BYTES, memory // 2):
+            self._discard()  # What this call left behind must not be charged to the next.
+        if error:
+            raise error
+        result: T = value
+        return result
+
+    def close(self) -> None:
+        self._closed = True
+        self._discard()
+
+    def _discard(self) -> None:
+        with self._lock:
+            if self._child:
+                self._child.tether.kill()
+            self._child = None
+
+
+class _Child:
+    def __init__(self, preload: Sequence[str], env: Mapping[str, str]) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as we do
+        self._ready = False
+        self._kernel_kills = machine.out_of_memory_kills()
+        with theirs:
+            # -P keeps the user's working folder off the import path.
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *preload]
+            self.tether = Tethered(
+                command, self._log, env={**os.environ, **env}, pass_fds=[theirs.fileno()]
+            )
+        self._process = psutil.Process(self.tether.process.pid)
+
+    def call(
+        self, function: object, arguments: object, timeout: float | None, memory: int
+    ) -> tuple[Any, BaseException | None]:
+        try:
+            self._ready = self._ready or self._connection.recv()
+            self._log.truncate(0)
+            self._connection.send((function, arguments))
+            self._watch(timeout, memory)
+            reply: tuple[Any, BaseException | None] = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise self._cause_of_death() from None
+        return reply
+
+    def memory(self) -> int:
+        """Return the resident bytes, less those of mapped files, which the kernel can drop."""
+        try:
+            used = self._process.memory_info()
+        except psutil.Error:
+            return 0
+        return int(used.rss - getattr(used, "shared", 0))
+
+    def _watch(self, timeout: float | None, memory: int) -> None:
+        start = time.monotonic()
+        while not self._connection.poll(_POLL_SECONDS):
+            if self.memory() > memory:
+                raise OutOfMemory(
+                    f"it needed more than {memory / 1e6:.0f} MB of memory{self._interrupt()}: "
+                    "raise --memory, or ask for smaller gears"
+                )
+            if timeout and time.monotonic() - start > timeout:
+                raise TimedOut(
+                    f"it was still running after {timeout:g} s{self._interrupt()}: raise --timeout"
+                )
+
+    def _interrupt(self) -> str:
+        """End the child, and say where it was."""
+        self.tether.process.send_signal(signal.SIGUSR1)
+        self._connection.poll(0.5)
+        return self._place()
+
+    def _cause_of_death(self) -> Exception:
+        status = self.tether.kill()
+        if status == -signal.SIGKILL and machine.out_of_memory_kills() != self._kernel_kills:
+            return Crowded("the machine ran out of memory")
+        said = re.split(r"Fatal Python error|Stack \(most", self._output())[0].strip().splitlines()
+        last_words = f": {said[-1][:300]}" if said else ""
+        return Crashed(f"the worker {describe_exit(status)}{self._place()}{last_words}")
+
+    def _place(self) -> str:
+        frame = re.search(r'gearsweep_workers/(\S+)\.py", line \d+ in (\S+)', self._output())
+        return f", in {frame[1].replace('/', '.')}.{frame[2]}" if frame else ""
+
+    def _output(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - (1 << 16)))
+        return self._log.read().decode(errors="replace")
+
+
+def _serve(connection: Connection, preload: Sequence[str]) -> None:
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
+    gc.disable()
+    for module in preload:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.set_threshold(100_000)  # Graphs are many small objects with few cycles.
+    gc.enable()
+    connection.send(True)
+    while True:
+        function, arguments = connection.recv()
+        try:
+            connection.send((function(*arguments), None))
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            connection.send((None, error))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), sys.argv[2:])

@@ -1,0 +1,219 @@
+"""Opens compressed files and archives, within limits and without leaving the scratch folder."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import posixpath
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from gearsweep_workers import stores
+from gearsweep_workers.errors import BadInput
+from gearsweep_workers.formats import HEAD_BYTES, is_model
+from gearsweep_workers.jobs.job import Member
+from gearsweep_workers.jobs.names import (
+    compression_of,
+    is_archive,
+    is_hidden,
+    readable,
+    without_compression,
+)
+
+MAX_DEPTH = 3
+MAX_MEMBERS = 100_000
+MAX_GROWTH = 100
+ALWAYS_ALLOWED_BYTES = 2 << 30
+_MAX_LINK_HOPS = 8
+_CHUNK_BYTES = 1 << 20
+_DAMAGE = (
+    EOFError,
+    NotImplementedError,  # A zip method that Python lacks.
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def _open_zstd(path: Path) -> Any:
+    import pyarrow as pa
+
+    return pa.input_stream(str(path), compression="zstd")
+
+
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    "": lambda path: path.open("rb"),
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": _open_zstd,
+}
+
+
+def unpack(name: str, path: Path, origin: str, scratch: Path) -> list[Member]:
+    """Return the models in a compressed file or an archive."""
+    unpacker = _Unpacker(scratch, path.stat().st_size)
+    if is_archive(name):
+        return list(unpacker.archive(name, path, depth=1))
+    plain = unpacker.decompress(name, path, unpacker.new_folder())
+    return [Member(name, plain, origin)] if _is_model(plain) else []
+
+
+def _is_model(path: Path) -> bool:
+    verdict = is_model(path.name)
+    if verdict is None:
+        verdict = is_model(path.name, stores.read_bytes(str(path), HEAD_BYTES))
+    return bool(verdict)
+
+
+class _Unpacker:
+    def __init__(self, scratch: Path, packed_bytes: int) -> None:
+        self._scratch = scratch
+        self._limit = max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * packed_bytes)
+        self._bytes = self._members = self._folders = 0
+
+    def new_folder(self) -> Path:
+        self._folders += 1
+        folder = self._scratch / f"unpacked{self._folders}"
+        folder.mkdir()
+        return folder
+
+    def archive(self, name: str, path: Path, depth: int) -> Iterator[Member]:
+        if depth > MAX_DEPTH:
+            raise BadInput(f"{name} is nested in more than {MAX_DEPTH} archives: unpack it first")
+        root = self.new_folder()
+        with _blaming(name, path):
+            links = (self._zip if name.lower().endswith(".zip") else self._tar)(path, root)
+            _link(root, links)
+        models = {}
+        for relative in sorted(stores.list_files(str(root))):
+            file, inner = root / relative, f"{name}/{readable(relative)}"
+            if is_hidden(relative):
+                continue
+            if is_archive(relative):
+                yield from self.archive(inner, file, depth + 1)
+                continue
+            if compression_of(relative) and is_model(without_compression(file.name)) is not False:
+                file = self.decompress(inner, file, file.parent)
+            if _is_model(file):
+                models[inner] = file
+        neighbours = Counter(file.parent for file in models.values())
+        for inner, file in models.items():
+            # With several models in a folder, nothing says whose the test data is.
+            sets = file.parent.glob("test_data_set_*") if neighbours[file.parent] == 1 else ()
+            yield Member(inner, file, test_data=tuple(sorted(filter(Path.is_dir, sets))))
+
+    def decompress(self, name: str, path: Path, folder: Path) -> Path:
+        target = folder / without_compression(path.name)
+        while target.exists():  # An archive may hold both `a.onnx` and `a.onnx.gz`.
+            target = target.with_name(f"_{target.name}")
+        with _blaming(name, path), _OPENERS[compression_of(name)](path) as stream:
+            self._copy(stream, target)
+        return target
+
+    def _zip(self, path: Path, root: Path) -> dict[str, str]:
+        links = {}
+        with zipfile.ZipFile(path) as archive:
+            infos = archive.infolist()
+            self._count(len(infos))
+            self._require_room(sum(info.file_size for info in infos))
+            for info in infos:
+                name = _inside(info.filename.replace("\\", "/"))  # As old Windows tools write.
+                if info.flag_bits & 1:
+                    raise BadInput(f"{name} is encrypted: unpack the archive first")
+                if info.filename.endswith(("/", "\\")):
+                    continue
+                with archive.open(info) as stream:
+                    if stat.S_ISLNK(info.external_attr >> 16):
+                        links[name] = _beside(name, stream.read(4096).decode(errors="replace"))
+                    else:
+                        self._copy(stream, root / name)
+        return links
+
+    def _tar(self, path: Path, root: Path) -> dict[str, str]:
+        links = {}
+        with _OPENERS[compression_of(path.name)](path) as stream:
+            with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as archive:
+                for info in archive:
+                    self._count(1)
+                    name = _inside(info.name)
+                    if info.issym():
+                        links[name] = _beside(name, info.linkname)
+                    elif info.islnk():
+                        links[name] = posixpath.normpath(info.linkname)
+                    elif info.isfile() and (content := archive.extractfile(info)):
+                        self._require_room(info.size)
+                        self._copy(content, root / name)
+                # Python takes a tar that is cut between two members for a whole one.
+                if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
+                    raise EOFError("it has no end mark")
+            self._copy(stream, root.with_suffix(".padding"))  # The checksum comes last.
+        return links
+
+    def _copy(self, stream: IO[bytes], target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            while chunk := stream.read(_CHUNK_BYTES):
+                self._require_room(len(chunk))
+                self._bytes += file.write(chunk)
+
+    def _require_room(self, more: int) -> None:
+        if self._bytes + more > self._limit:
+            raise BadInput(
+                f"it unpacks to more than {self._limit / 1e6:.0f} MB, the limit for a file of "
+                "its size: unpack it first"
+            )
+
+    def _count(self, more: int) -> None:
+        self._members += more
+        if self._members > MAX_MEMBERS:
+            raise BadInput(f"it holds more than {MAX_MEMBERS} files: unpack it first")
+
+
+@contextmanager
+def _blaming(name: str, path: Path) -> Iterator[None]:
+    """Turn what the decompressors raise into a message that names the file and the cause."""
+    head = stores.read_bytes(str(path), 64)
+    if not head:
+        raise BadInput(f"{name} is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise BadInput(f"{name} is a Git LFS pointer: run `git lfs pull`")
+    try:
+        yield
+    except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        raise BadInput(f"{name} holds a file and a folder of the same name") from error
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's fault, not the file's.
+            raise
+        raise BadInput(f"{name} is truncated, damaged or misnamed: {error}") from error
+
+
+def _inside(name: str) -> str:
+    if name.startswith("/") or ".." in name.split("/"):
+        raise BadInput(f"the archive's member {name!r} lies outside the archive's folder")
+    return posixpath.normpath(name)
+
+
+def _beside(name: str, target: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), target))
+
+
+def _link(root: Path, links: dict[str, str]) -> None:
+    """Make each link to a file of the archive a hard link. No symbolic link reaches the disk."""
+    for name, target in links.items():
+        for _ in range(_MAX_LINK_HOPS):
+            target = links.get(target, target)
+        if not target.startswith(("/", "../")) and (root / target).is_file():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).hardlink_to(root / target)
+        elif is_model(posixpath.basename(name)):
+            raise BadInput(f"the archive's member {name!r} is a link to a file outside it")
