@@ -13,15 +13,17 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import; the API call comes 
 import onnxruntime
 
 _FATAL_ONLY = 4
-_SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?")
+_PREAMBLE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?"  # A place in its C++ source.
+)
 
 
 class CannotRun(Exception):
     """ONNX Runtime refused a model or its inputs."""
 
     def __init__(self, cause: object) -> None:
-        text = _SOURCE_LOCATION.sub("", str(cause)).removeprefix("[ONNXRuntimeError] : ")
-        super().__init__(" ".join(text.split())[:400])
+        super().__init__(" ".join(_PREAMBLE.sub("", str(cause)).split())[:400])
 
 
 def _failure(error: Exception) -> Exception:

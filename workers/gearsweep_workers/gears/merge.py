@@ -15,6 +15,9 @@ from gearsweep_workers.graph import OUR_DOMAIN, Function, Graph, Model, Node
 from gearsweep_workers.graph_edits import defined_names, renamed
 from gearsweep_workers.tensors import Tensor
 
+_IF_WITH_UNLIKE_BRANCHES = 11
+"""Before this opset, the two branches of an If may not declare different shapes."""
+
 
 def merge_gears(gears: Sequence[Model]) -> Model:
     return _Merger(gears).merged()
@@ -77,7 +80,7 @@ class _Merger(Builder):
 
     def _branch(self, number: str, among: range) -> Graph:
         if len(among) == 1:
-            return self._gear(among[0])
+            return self._gear(among[0], number)
         outputs = tuple(self.fresh(name) for name in self._outputs)
         for output, name in zip(outputs, self._outputs, strict=True):
             self._types[output] = reduce(union, (self._gears[index].type(name) for index in among))
@@ -85,7 +88,7 @@ class _Merger(Builder):
             self._choose(number, among, outputs)
         return Graph(nodes, (), outputs, f"gears_{among[0]}_to_{among[-1]}")
 
-    def _gear(self, index: int) -> Graph:
+    def _gear(self, index: int, number: str) -> Graph:
         gear, suffix = self._gears[index], f"_gear_{index}"
         names = {name: self.fresh(name + suffix) for name in defined_names(gear.graph)}
         self._types |= {new: gear.type(name) for name, new in names.items()}
@@ -109,7 +112,18 @@ class _Merger(Builder):
             overload = function.overload + suffix
             self._functions.append(Function(function.domain, function.name, overload, own))
         outputs = tuple(names[name] for name in self._outputs)
-        return Graph(nodes + body.nodes, (), outputs, f"gear_{index}")
+        with self.subgraph() as last:
+            if self.opset < _IF_WITH_UNLIKE_BRANCHES:
+                outputs = tuple(self._of_hidden_size(name, number) for name in outputs)
+        return Graph(nodes + body.nodes + last, (), outputs, f"gear_{index}")
+
+    def _of_hidden_size(self, name: str, number: str) -> str:
+        """Reshape a result to its own shape plus a zero that is only known at run time."""
+        zero = self.op("Cast", self.op("Sub", number, number), to=DType.INT64)
+        result = self.op("Reshape", name, self.op("Add", self.op("Shape", name), zero))
+        dtype, shape, _ = self._types[name]
+        self._types[result] = Type(dtype, shape and (None,) * len(shape))
+        return result
 
     def _pinned(self, name: str, static: Type, result: str) -> Node:
         """Restate an input's shape, so that a branch is static for every reader."""
