@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeGuard, TypeVar
 
-from gearsweep_workers.dtypes import DType
+from gearsweep_workers.dtypes import DType, Shape
 
 Dims = tuple[int, ...]
 T = TypeVar("T")
@@ -49,6 +49,10 @@ class Layout(NamedTuple):
 
     order: Dims
     tiling: Tiling | None = None
+
+    @property
+    def is_permutation(self) -> bool:
+        return self.tiling is None and NEW_AXIS not in self.order
 
     def renumbered(self, axes: Sequence[int]) -> Layout:
         """Return the same storage, for a tensor that calls our axis i `axes[i]`."""
@@ -244,3 +248,22 @@ def storage_axes(layout: Layout) -> list[Dims]:
         tuple(axis for axis, source in enumerate(split) if source == at)
         for at in range(len(layout.order))
     ]
+
+
+def is_solid(shape: Shape) -> TypeGuard[Dims]:
+    """Say whether a shape is static and holds something, so that a recipe can reshape it."""
+    return all(dim.__class__ is int and dim for dim in shape)
+
+
+@lru_cache(maxsize=4096)
+def memory_order(shape: Shape, layout: Layout) -> Layout:
+    """Return what layouts have in common when a Reshape converts between them."""
+    order = layout.order
+    if not is_solid(shape):
+        return Layout(tuple(axis for axis in order if axis != NEW_AXIS))
+    order = tuple(NEW_AXIS if axis == NEW_AXIS or shape[axis] == 1 else axis for axis in order)
+    if layout.tiling:
+        cutting = recipe(arranged(shape, order, 1), Layout(as_is(len(order)).order, layout.tiling))
+        if any(step.moves_data for step in cutting):
+            return Layout(order, layout.tiling)
+    return Layout(tuple(axis for axis in order if axis != NEW_AXIS))

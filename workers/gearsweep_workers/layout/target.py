@@ -26,6 +26,10 @@ class Roles(NamedTuple):
     images: bool = True
     """Whether the data's axes are a batch, channels and space; else they are matrices."""
 
+    def ports(self, result: int) -> tuple[int, ...]:
+        """Return the ports that have a role, given that of the first output."""
+        return (*self.data, result) if self.filter is None else (*self.data, result, self.filter)
+
 
 def _rows(*rows: tuple[str, Roles]) -> dict[str, Roles]:
     return {op: roles for ops, roles in rows for op in ops.split()}

@@ -1,0 +1,189 @@
+"""The families of rules, which the rows of ONNX's and of GE's table share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from gearsweep_workers.dtypes import Shape
+from gearsweep_workers.graph import Model, Node
+from gearsweep_workers.layout.recipes import Dims, is_solid
+from gearsweep_workers.layout.rules import Aligned, Padding, Regrouped, Restate, Rule
+from gearsweep_workers.tensors import Tensor
+
+
+class Unknown(Exception):
+    """A rank or an argument that a rule needs is not known, so the operator stays as it is."""
+
+
+@dataclass(slots=True)
+class Site:
+    """One node, as a rule reads it."""
+
+    node: Node
+    model: Model
+
+    @property
+    def result(self) -> int:
+        """The port of the first output."""
+        return len(self.node.inputs)
+
+    @property
+    def inputs(self) -> list[int]:
+        return [port for port, name in enumerate(self.node.inputs) if name]
+
+    @property
+    def outputs(self) -> list[int]:
+        return [port for port, name in enumerate(self.node.outputs, self.result) if name]
+
+    def shape(self, port: int) -> Shape:
+        node = self.node
+        name = node.inputs[port] if port < self.result else node.outputs[port - self.result]
+        shape = self.model.type(name).shape
+        if shape is None:
+            raise Unknown
+        return shape
+
+    def constant(self, port: int) -> Tensor | None:
+        tensor = self.model.constants.get(self.node.input(port))
+        return tensor if tensor and tensor.data is not None else None
+
+    def values(self, port: int) -> list[Any]:
+        tensor = self.constant(port)
+        if tensor is None:
+            raise Unknown
+        return tensor.tolist()
+
+    def axes(self, axes: Iterable[int], port: int = 0) -> list[int]:
+        """Count negative axes from the front."""
+        rank, axes = len(self.shape(port)), list(axes)
+        if not all(-rank <= axis < rank for axis in axes):
+            raise Unknown
+        return [axis % rank for axis in axes]
+
+    def axis(self, axis: int, port: int = 0) -> int:
+        return self.axes([axis], port)[0]
+
+
+Row = Callable[[Site], Rule | None]
+
+
+def table(*rows: tuple[Iterable[str], Row]) -> dict[str, Row]:
+    found: dict[str, Row] = {}
+    for ops, row in rows:
+        for op in ops.split() if isinstance(ops, str) else ops:
+            if op in found:
+                raise ValueError(f"{op} has two layout rules")
+            found[op] = row
+    return found
+
+
+def elementwise(site: Site, padding: Padding, inputs: Sequence[int] | None = None) -> Aligned:
+    """Operands broadcast against each other. One with a single element needs no layout."""
+    frame = site.shape(site.result)
+    shapes = dict.fromkeys(site.outputs, frame)
+    for port in site.inputs if inputs is None else inputs:
+        shape = site.shape(port)
+        if len(shape) > len(frame):
+            raise Unknown
+        if shape == frame or shape.count(1) < len(shape):
+            shapes[port] = shape
+    return Aligned(frame, shapes, padding, spreads=True)
+
+
+def scaling(site: Site) -> Aligned:
+    """Zero in gives zero out."""
+    return elementwise(site, Padding.ZERO)
+
+
+def shifting(site: Site) -> Aligned:
+    """Zeros in give zero out, but an operand that is broadcast reaches the padding too."""
+    is_whole = all(site.shape(port) == site.shape(site.result) for port in site.inputs)
+    return elementwise(site, Padding.ZERO if is_whole else Padding.FINITE)
+
+
+def bounded(site: Site) -> Aligned:
+    return elementwise(site, Padding.FINITE)
+
+
+def unbounded(site: Site) -> Aligned:
+    """Padding might become infinite or NaN, or be divided by."""
+    return elementwise(site, Padding.UNSAFE)
+
+
+def by_scalar(is_safe: Callable[[Any], bool]) -> Row:
+    """Div and Pow keep zeros only with certain constants on their right."""
+
+    def rule(site: Site) -> Aligned:
+        right = site.constant(1)
+        is_known = right and right.size == 1 and right.shape != site.shape(site.result)
+        return scaling(site) if is_known and is_safe(site.values(1)[0]) else unbounded(site)
+
+    return rule
+
+
+dividing = by_scalar(lambda divisor: abs(divisor) > 0)
+raising = by_scalar(lambda exponent: exponent in (1, 2, 3))
+
+
+def along(
+    site: Site,
+    axes: Sequence[int],
+    restate: Restate | None = None,
+    padding: Padding = Padding.ZERO,
+    inputs: Sequence[int] = (0,),
+) -> Aligned:
+    """The outputs have the inputs' axes, and the operator works along some of them."""
+    shapes = {port: site.shape(port) for port in (*inputs, *site.outputs)}
+    frame = shapes[inputs[0]]
+    if any(len(shape) != len(frame) for shape in shapes.values()):
+        raise Unknown
+    return Aligned(frame, shapes, padding, axes, restate)
+
+
+def joining(
+    site: Site, axis: int, whole: int, parts: Sequence[int], restate: Restate | None = None
+) -> Aligned:
+    """Concat and Split. Along a blocked axis, only the last part may end inside a block."""
+    rule = along(site, [axis], restate, inputs=[whole, *parts])
+    sizes = cast(Dims, [site.shape(port)[axis] for port in parts[:-1]])
+    rule.takes_blocks = lambda _, block: not any(size % block for size in sizes)
+    return rule
+
+
+def reducing(
+    site: Site,
+    axes: Sequence[int],
+    restate: Restate | None = None,
+    padding: Padding = Padding.ZERO,
+    *,
+    ignores_zeros: bool = False,
+) -> Aligned:
+    """A reduction across blocks takes in their padding: there must be none, or none that counts."""
+    frame, result = site.shape(0), site.shape(site.result)
+    kept = tuple(axis for axis in range(len(frame)) if axis not in axes)
+    if len(result) not in (len(frame), len(kept)):
+        raise Unknown
+
+    def takes_blocks(axis: int, block: int) -> bool:
+        size = cast(int, frame[axis])
+        return size % block == 0 or (ignores_zeros and size > 1)
+
+    return Aligned(
+        frame,
+        {0: frame, site.result: result},
+        padding,
+        axes,
+        restate,
+        axes={site.result: kept} if len(result) < len(frame) else None,
+        spreads=True,
+        takes_blocks=takes_blocks,
+    )
+
+
+def regrouping(site: Site) -> Regrouped | None:
+    before, after = site.shape(0), site.shape(site.result)
+    if is_solid(before) and is_solid(after) and all(map(site.constant, site.inputs[1:])):
+        return Regrouped({0: before, site.result: after})
+    return None

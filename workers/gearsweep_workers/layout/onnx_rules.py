@@ -1,0 +1,337 @@
+"""The layout rows of ONNX's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+from gearsweep_workers import operators
+from gearsweep_workers.dtypes import DType
+from gearsweep_workers.graph import Model, Node
+from gearsweep_workers.layout import families
+from gearsweep_workers.layout.families import Site, Unknown, along
+from gearsweep_workers.layout.names import CHANNELS_FIRST
+from gearsweep_workers.layout.network import Dialect, Place, Tie, holders
+from gearsweep_workers.layout.recipes import Dims, Layout, block_count, is_solid
+from gearsweep_workers.layout.rules import Aligned, Padding, Placement, Restate, is_plain
+from gearsweep_workers.layout.target import ONNX_ROLES
+from gearsweep_workers.operators import family
+from gearsweep_workers.tensors import Tensor
+
+_SCALING = family(
+    """Abs And Asinh Atan BitwiseAnd Cast Ceil Celu Elu Erf Floor Gelu HardSwish Identity IsInf
+    IsNaN LeakyRelu Mish Mul Neg PRelu Relu Round Selu Sign Sin Softsign Swish Tanh"""
+)
+_SHIFTING = family("Add BitwiseOr BitwiseXor Max Mean Min Or Sub Sum Where Xor")
+_BOUNDED = family(
+    """BitwiseNot Clip Cos Equal Greater GreaterOrEqual HardSigmoid Less LessOrEqual Not Shrink
+    Sigmoid Softplus ThresholdedRelu"""
+)
+_UNBOUNDED = (operators.UNARY | operators.BROADCASTS).difference(
+    _SCALING, _SHIFTING, _BOUNDED, ("Div", "Pow")
+)
+_SUMS = family("ReduceL1 ReduceL2 ReduceSum ReduceSumSquare")
+_LOGARITHMS = family("ReduceLogSum ReduceLogSumExp")
+
+
+def _opset(model: Model) -> int:
+    return model.opsets.get("", 1)
+
+
+def _argument(site: Site, name: str) -> list[Any] | None:
+    try:
+        return operators.argument(site.node, name, _opset(site.model), site.model.constants)
+    except operators.NotConstant:
+        raise Unknown from None
+
+
+def _moved_axis(axis: int) -> Restate:
+    return lambda placed: {"axis": placed.axis(axis)}
+
+
+def _one_axis(
+    site: Site, default: int, padding: Padding = Padding.UNSAFE, inputs: Dims = (0,)
+) -> Aligned:
+    axis = site.axis(site.node.attrs.get("axis", default))
+    return along(site, [axis], _moved_axis(axis), padding, inputs)
+
+
+def _plain_only(rule: Aligned) -> Aligned:
+    rule.takes = is_plain
+    return rule
+
+
+def _first_operand(site: Site) -> Aligned | None:
+    if operators.is_random(site.node):
+        return None
+    return _plain_only(families.elementwise(site, Padding.UNSAFE, [0]))
+
+
+def _expand(site: Site) -> Aligned | None:
+    rule = families.elementwise(site, Padding.FINITE, [0])
+    rule.restate = lambda placed: {"shape": list(placed.result)}
+    return rule if site.constant(1) and is_solid(rule.frame) else None
+
+
+def _reduce(site: Site) -> Aligned | None:
+    op, listed = site.node.op, _argument(site, "axes")
+    if not listed and site.node.attrs.get("noop_with_empty_axes"):
+        return None
+    axes = site.axes(listed or range(len(site.shape(0))))
+
+    def restate(placed: Placement) -> dict[str, Any]:
+        return {"axes": sorted(placed.axes(axes))} | ({"keepdims": 1} if placed.is_blocked else {})
+
+    padding = Padding.UNSAFE if op in _LOGARITHMS else Padding.ZERO
+    return families.reducing(site, axes, restate, padding, ignores_zeros=op in _SUMS)
+
+
+def _arg_reduce(site: Site) -> Aligned:
+    axis = site.axis(site.node.attrs.get("axis", 0))
+    return _plain_only(families.reducing(site, [axis], _moved_axis(axis)))
+
+
+def _concat(site: Site) -> Aligned:
+    axis = site.axis(site.node.attrs["axis"], site.result)
+    return families.joining(site, axis, site.result, site.inputs, _moved_axis(axis))
+
+
+def _split(site: Site) -> Aligned | None:
+    axis = site.axis(site.node.attrs.get("axis", 0))
+
+    def restate(placed: Placement) -> dict[str, Any]:
+        if placed.block(axis) == 1:
+            return {"axis": placed.axis(axis)}
+        sizes = [cast(int, site.shape(port)[axis]) for port in site.outputs]
+        blocks = [block_count(size, placed.block(axis)) for size in sizes]
+        return {"axis": placed.axis(axis), "split": blocks, "num_outputs": None}
+
+    if not all(site.node.outputs) or (site.node.input(1) and not site.constant(1)):
+        return None
+    return families.joining(site, axis, 0, site.outputs, restate)
+
+
+def _slice(site: Site) -> Aligned:
+    has_inputs = _opset(site.model) >= 10
+    count = site.shape(1)[0] if has_inputs else len(site.node.attrs["starts"])
+    if not isinstance(count, int):
+        raise Unknown
+    axes = site.axes(_argument(site, "axes") or range(count))
+    dtype = site.model.type(site.node.input(1)).dtype  # Axes must have the type of the starts.
+
+    def restate(placed: Placement) -> dict[str, Any]:
+        moved = placed.axes(axes)
+        return {"axes": Tensor.of(moved, dtype) if has_inputs else moved}
+
+    return along(site, axes, restate)
+
+
+def _gather(site: Site) -> Aligned | None:
+    axis, rank = site.axis(site.node.attrs.get("axis", 0)), len(site.shape(1))
+    if rank == 0:
+        return _plain_only(families.reducing(site, [axis], _moved_axis(axis)))
+    return along(site, [axis], _moved_axis(axis)) if rank == 1 else None
+
+
+def _gather_elements(site: Site) -> Aligned:
+    return _plain_only(_one_axis(site, 0, inputs=tuple(site.inputs)))
+
+
+def _tile(site: Site) -> Aligned:
+    repeats = site.values(1)
+    axes = [axis for axis, count in enumerate(repeats) if count != 1]
+    return along(site, axes, lambda placed: {"repeats": placed.per_axis(repeats, 1)})
+
+
+def _pad(site: Site) -> Aligned:
+    has_value = site.node.input(2) and (not site.constant(2) or any(site.values(2)))
+    padding = Padding.UNSAFE if has_value or site.node.attrs.get("value") else Padding.ZERO
+    if listed := _argument(site, "axes"):
+        axes = site.axes(listed)
+        return along(site, axes, lambda placed: {"axes": placed.axes(axes)}, padding)
+    pads, rank = _argument(site, "pads") or [], len(site.shape(0))
+    before, after = pads[:rank], pads[rank:]
+
+    def restate(placed: Placement) -> dict[str, Any]:
+        return {"pads": placed.per_axis(before, 0) + placed.per_axis(after, 0)}
+
+    return along(site, [at % rank for at, pad in enumerate(pads) if pad], restate, padding)
+
+
+def _resize(site: Site) -> Aligned | None:
+    attrs, shape = site.node.attrs, site.shape(0)
+    if attrs.get("coordinate_transformation_mode", "").startswith("tf_"):
+        return None
+    restate: Restate
+    if "axes" in attrs:
+        axes = site.axes(attrs["axes"])
+        restate = lambda placed: {"axes": placed.axes(axes)}  # noqa: E731
+    elif scales := _argument(site, "scales"):
+        axes = [axis for axis, scale in enumerate(scales) if scale != 1]
+        restate = partial(_moved_scales, scales, is_attribute="scales" in attrs)
+    elif attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+        sizes = _argument(site, "sizes") or []
+        axes = [axis for axis, size in enumerate(sizes) if size != shape[axis]]
+        restate = partial(_moved_sizes, sizes)
+    else:
+        return None
+    rule = along(site, axes, restate)
+    if attrs.get("mode", "nearest") != "nearest":  # Runtimes interpolate the last two axes only.
+        rule.takes = lambda frame: (
+            is_plain(frame) and len(shape) == 4 and set(axes) <= set(frame.order[2:])
+        )
+    return rule
+
+
+def _moved_scales(scales: list[float], placed: Placement, is_attribute: bool) -> dict[str, Any]:
+    moved = placed.per_axis(scales, 1.0)
+    return {"scales": moved if is_attribute else Tensor.of(moved, DType.FLOAT)}
+
+
+def _moved_sizes(sizes: list[int], placed: Placement) -> dict[str, Any]:
+    return {"sizes": list(placed.result) if placed.is_blocked else placed.per_axis(sizes, 1)}
+
+
+def _trailing(site: Site, default: int, same: Callable[[Dims], object]) -> Aligned:
+    """The operator works on all axes from `axis` on, so these must stay at the end."""
+    axis = site.axis(site.node.attrs.get("axis", default))
+    trailing = tuple(range(axis, len(site.shape(0))))
+    rule = along(site, trailing, padding=Padding.UNSAFE)
+    rule.takes = lambda frame: is_plain(frame) and same(frame.order[axis:]) == same(trailing)
+    return rule
+
+
+def _softmax(site: Site) -> Aligned:
+    if _opset(site.model) >= 13:
+        return _one_axis(site, -1, Padding.FINITE)
+    return _trailing(site, 1, tuple if site.node.op == "Hardmax" else set)  # The first tie wins.
+
+
+def _layer_norm(site: Site) -> Aligned | None:
+    rule = _trailing(site, -1, tuple)
+    is_shared = all(len(site.shape(port)) <= len(rule.along) for port in site.inputs[1:])
+    return rule if is_shared else None
+
+
+def _cumulative(site: Site) -> Aligned:
+    axis = site.axis(site.values(1)[0])
+    return along(site, [axis], _moved_axis(axis), Padding.UNSAFE)
+
+
+def _quantise(site: Site) -> Aligned:
+    if site.node.attrs.get("block_size"):
+        return _plain_only(_one_axis(site, 1, inputs=tuple(site.inputs)))
+    if site.shape(1) in ((), (1,)):
+        return along(site, (), padding=Padding.FINITE)
+    return _one_axis(site, 1, Padding.FINITE)
+
+
+def _dynamic_quantise(site: Site) -> Aligned:
+    shape = site.shape(0)
+    return Aligned(shape, {0: shape, site.result: shape}, takes=is_plain)
+
+
+_RULES = families.table(
+    (_SCALING, families.scaling),
+    (_SHIFTING, families.shifting),
+    (_BOUNDED, families.bounded),
+    (_UNBOUNDED, families.unbounded),
+    ("Div", families.dividing),
+    ("Pow", families.raising),
+    ("CastLike Dropout", _first_operand),
+    ("Expand", _expand),
+    (operators.REDUCTIONS, _reduce),
+    ("ArgMax ArgMin", _arg_reduce),
+    ("Concat", _concat),
+    ("Split", _split),
+    ("Slice", _slice),
+    ("Gather", _gather),
+    ("GatherElements", _gather_elements),
+    ("Tile", _tile),
+    ("Pad", _pad),
+    ("Resize Upsample", _resize),
+    (operators.RESHAPES, families.regrouping),
+    ("Hardmax LogSoftmax Softmax", _softmax),
+    ("LayerNormalization RMSNormalization", _layer_norm),
+    ("LpNormalization", partial(_one_axis, default=-1)),
+    ("TopK", lambda site: _plain_only(_one_axis(site, -1))),
+    ("CumSum", _cumulative),
+    ("DequantizeLinear QuantizeLinear", _quantise),
+    ("DynamicQuantizeLinear", _dynamic_quantise),
+)
+
+
+def _permutation(node: Node, model: Model) -> Dims | None:
+    shape = model.type(node.inputs[0]).shape
+    if shape is None:
+        return None
+    perm = tuple(node.attrs.get("perm", reversed(range(len(shape)))))
+    return perm if sorted(perm) == list(range(len(shape))) else None
+
+
+def _ties(node: Node, model: Model) -> list[Tie]:
+    if node.op == "If":
+        outputs = range(len(node.outputs))
+        return [Tie([Place(holder, "outputs", at) for holder in holders(node)]) for at in outputs]
+    if node.op not in ("Loop", "Scan") or (node.op == "Scan" and _opset(model) < 9):
+        return []
+    body, is_loop = node.graphs["body"], node.op == "Loop"
+    # A Loop has a trip count and a condition before its state, and its body returns the latter.
+    first_in, first_out = (2, 1) if is_loop else (0, 0)
+    scanned = node.attrs.get("num_scan_inputs", 0)
+    carried = len(body.inputs) - first_in - scanned
+    ties = []
+    for at in range(len(node.outputs)):
+        results = [Place(node, "outputs", at), Place(body, "outputs", first_out + at)]
+        if at < carried:
+            starts = [Place(node, "inputs", first_in + at), Place(body, "inputs", first_in + at)]
+            ties.append(Tie(starts + results))
+        else:
+            ties.append(Tie(results, _scan_axis(node, "scan_output_axes", at - carried)))
+    for at in range(carried, carried + scanned):
+        slices = [Place(node, "inputs", at), Place(body, "inputs", at)]
+        ties.append(Tie(slices, _scan_axis(node, "scan_input_axes", at - carried)))
+    return ties
+
+
+def _scan_axis(node: Node, name: str, at: int) -> int:
+    return int(node.attrs[name][at]) if name in node.attrs else 0
+
+
+def _stated_formats(node: Node, model: Model) -> dict[int, str]:
+    roles = ONNX_ROLES.get(node.op)
+    name = (
+        roles and roles.images and CHANNELS_FIRST.get(len(model.type(node.inputs[0]).shape or ()))
+    )
+    return dict.fromkeys(roles.ports(len(node.inputs)), name) if roles and name else {}
+
+
+ONNX = Dialect(
+    domain="",
+    roles=ONNX_ROLES,
+    rules=_RULES,
+    reshapes=operators.RESHAPES,
+    transposes=family("Transpose"),
+    loops=family("Loop Scan SequenceMap"),
+    permutation=_permutation,
+    ties=_ties,
+    stated_formats=_stated_formats,
+    groups=lambda node, _: node.attrs.get("group", 1),
+)
+
+# The first opset in which ONNX can pad each type.
+_PADDABLE: dict[int, int] = (
+    dict.fromkeys((DType.FLOAT, DType.FLOAT16, DType.DOUBLE), 1)
+    | dict.fromkeys((DType.INT8, DType.UINT8, DType.INT32, DType.INT64), 11)
+    | dict.fromkeys((DType.BOOL, DType.BFLOAT16), 13)
+)
+_TRANSPOSABLE = {*_PADDABLE, DType.INT16, DType.UINT16, DType.UINT32, DType.UINT64}
+
+
+def can_store(model: Model, name: str, layout: Layout) -> bool:
+    """Say whether standard operators can convert a value to a layout and back."""
+    dtype = model.type(name).dtype
+    if layout.tiling:
+        return dtype in _PADDABLE and _PADDABLE[dtype] <= _opset(model)
+    return dtype in _TRANSPOSABLE or name in model.constants

@@ -1,0 +1,114 @@
+"""Origin formats: what each tensor's axes mean, spread from the operators that say so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gearsweep_workers.layout.names import ND
+from gearsweep_workers.layout.network import Network, Operator
+from gearsweep_workers.layout.recipes import Dims, arranged, inverse, is_solid
+from gearsweep_workers.layout.rules import axis_groups
+
+Axes = tuple[str, ...]
+"""The letters of each axis: ("N", "C", "HW") after a Reshape has merged H and W."""
+
+# These run on channels-last images as readily, so they show nothing of their input.
+_NO_ANCHORS = ("Resize", "Upsample")
+
+
+class Origins:
+    def __init__(self, network: Network) -> None:
+        self.conflicts: dict[str, str] = {}
+        self._network = network
+        self._constants = network.model.constants
+        self._axes: dict[str, Axes] = {}
+        self._sources: dict[str, Operator] = {}
+        self._queue: list[str] = []
+        dialect = network.dialect
+        for operator in network.operators:
+            node = operator.node
+            is_anchor = node and node.domain == dialect.domain and node.op not in _NO_ANCHORS
+            if node and is_anchor and not operator.tie:
+                for port, name in dialect.stated_formats(node, network.model).items():
+                    if len(name) == len(network.shape(operator.values[port])):
+                        self._learn(operator.values[port], tuple(name), operator)
+        self._spread()
+
+    def format(self, name: str) -> str:
+        """Return a value's origin format, or ND where some axis has no meaning of its own."""
+        axes = self._axes_of(name)
+        return "".join(axes) if axes and _is_complete(axes) else ND
+
+    def _axes_of(self, name: str) -> Axes | None:
+        view = self._network.views.get(name)
+        axes = self._axes.get(view.value if view else name)
+        return arranged(axes, view.perm, "") if view and axes else axes
+
+    def _spread(self) -> None:
+        seen: set[tuple[Operator, bool]] = set()
+        for value in self._queue:
+            is_complete = _is_complete(self._axes[value])
+            for operator, port in self._network.ports[value]:
+                if (operator, is_complete) not in seen:
+                    for name, axes in self._carried(operator, port):
+                        seen.add((operator, is_complete))
+                        self._learn(name, axes, self._sources[value])
+
+    def _carried(self, operator: Operator, port: int) -> Iterator[tuple[str, Axes]]:
+        """Yield what one port's axes say of the operator's other ports."""
+        network, node, dialect = self._network, operator.node, self._network.dialect
+        op = node.op if node and node.domain == dialect.domain else ""
+        name = operator.values[port]
+        axes = self._axes_of(name) or ()
+        if node and op in dialect.reshapes:
+            other = node.outputs[0] if port == 0 else node.inputs[0]
+            before, after = network.shape(name), network.shape(other)
+            if is_solid(before) and is_solid(after) and (moved := _reshaped(axes, before, after)):
+                yield other, moved
+        elif operator.tie or op in dialect.rules:
+            for other in operator.values:
+                if other != name and len(network.shape(other)) == len(axes):
+                    yield other, axes
+
+    def _learn(self, name: str, axes: Axes, source: Operator) -> None:
+        view = self._network.views.get(name)
+        value = view.value if view else name
+        if value in self._constants:  # Operators may share a constant and disagree about it.
+            return
+        axes = arranged(axes, inverse(view.perm), "") if view else axes
+        known = self._axes.get(value)
+        if known is None or (known != axes and _is_complete(axes) and not _is_complete(known)):
+            self._axes[value], self._sources[value] = axes, source
+            self._queue.append(value)
+        elif known != axes and _is_complete(axes) and self._differ(value, known, axes):
+            self.conflicts.setdefault(
+                value,
+                f"{value!r} is {''.join(known)} to {self._sources[value]!r} "
+                f"and {''.join(axes)} to {source!r}",
+            )
+
+    def _differ(self, value: str, one: Axes, other: Axes) -> bool:
+        dims = zip(self._network.shape(value), one, other, strict=True)
+        return any(dim != 1 and ours != theirs for dim, ours, theirs in dims)
+
+
+def _is_complete(axes: Axes) -> bool:
+    letters = "".join(axes)
+    return len(set(letters)) == len(letters) == len(axes) and "" not in axes
+
+
+def _reshaped(axes: Axes, before: Dims, after: Dims) -> Axes | None:
+    """Merged axes join their letters; a split gives them back, or gives each part the same one."""
+    result = [""] * len(after)
+    for ours, theirs in axis_groups(before, after):
+        letters = "".join(dict.fromkeys("".join(axes[axis] for axis in ours)))
+        solid = [axis for axis in theirs if after[axis] != 1] or list(theirs[:1])
+        if len(letters) == len(theirs):
+            parts = dict(zip(theirs, letters, strict=True))
+        elif len(solid) == 1 or len(letters) == 1:
+            parts = dict.fromkeys(solid, letters)
+        else:
+            parts = {}
+        for axis, part in parts.items():
+            result[axis] = part
+    return tuple(result) if len(after) > 2 and any(result) else None
