@@ -37,7 +37,8 @@ def open_source(path: Path, side_files: SideFiles) -> Source:
 
         return OnnxSource(path, side_files)
 
-    from gearsweep_workers.ge.source import GeSource, OmSource
+    from gearsweep_workers.ge.om_source import OmSource
+    from gearsweep_workers.ge.source import GeSource
 
     return OmSource(path, side_files) if kind == "om" else GeSource(path, side_files, kind)
 

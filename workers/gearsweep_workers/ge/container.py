@@ -140,11 +140,11 @@ def find(block: list[Partition], kind: int) -> FileRange | None:
 
 
 def graph_only_file(model_def: list[Piece]) -> list[Piece]:
+    """GE reads both tables. This has the narrow one: Netron misreads a wide one of one entry."""
     header = bytearray(MAGIC.ljust(HEADER_BYTES, b"\0"))
     _HEAD_SIZE.set(header, HEADER_BYTES)
     _VERSION.set(header, VERSION_2)
     _IR_VERSION.set(header, 2)
-    _LENGTH.set(header, 1)  # Any length selects the wide table.
     return _assemble(header, [[(PartitionType.MODEL_DEF, model_def)]])
 
 

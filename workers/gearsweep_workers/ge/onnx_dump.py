@@ -39,6 +39,7 @@ OWNED_GRAPHS = "subgraph_name"
 
 _PORTS_AS_JSON_FROM = 20
 _LEFT_OUT = (b"_output_name_", b"_ir_inputs_", b"_ir_outputs_", b"_ir_attr_names", b"_opt_input")
+_HELD_BY_ITEMS = (b"origin_format", b"origin_data_type")
 
 
 def encode(model: ir.ModelDef, level: int) -> ModelProto:
@@ -122,7 +123,7 @@ def _port_items(stored: ir.TensorDescriptor) -> dict[str, Any]:
 
 def _values(entries: Entries, prefix: str, suffix: str, level: int) -> Iterator[AttributeProto]:
     for entry in entries:
-        if entry.key.startswith(_LEFT_OUT):
+        if entry.key.startswith(_LEFT_OUT) or (suffix and entry.key in _HELD_BY_ITEMS):
             continue
         value, stem = entry.value, prefix + text(entry.key)
         name = stem + suffix

@@ -183,6 +183,7 @@ class _Port:
             put(target.attr, b"origin_format", ir.AttrDef(s=items["origin_layout"].encode()))
         if items.get("origin_shape"):
             put(target.attr, b"origin_shape", int_list(items["origin_shape"]))
+        target.attr.sort(key=lambda entry: entry.key)
 
 
 def _restore(values: _Values, entries: Entries) -> None:

@@ -11,9 +11,11 @@ from gearsweep_workers.dtypes import Shape, Type
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge.attributes import tuple_of
 from gearsweep_workers.ge.records import graph_record, parent_outputs
+from gearsweep_workers.gears.request import GearType
 from gearsweep_workers.graph import Graph, Model, Node
 
 SHAPE_INPUT = "ascend_mbatch_shape_data"
+_GEAR_TYPES: dict[int, GearType] = {1: "batch", 2: "image", 3: "dims"}
 
 Gear = dict[str, Shape | None]
 
@@ -55,6 +57,11 @@ def gear_models(model: Model) -> list[Model]:
     return [
         _gear_model(model, number, gear, selector) for number, gear in enumerate(read_gears(model))
     ] or [model]
+
+
+def stored_gear_type(model: Model) -> GearType | None:
+    selector = _selector(model.graph)
+    return _GEAR_TYPES.get(selector.attrs.get("mbatch_dynamic_type", 3)) if selector else None
 
 
 def _selector(graph: Graph) -> Node | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,9 +39,9 @@ def op_counts(model: Model) -> Counter[str]:
     return Counter(node.op for node in operators(model))
 
 
-def format_counts(model: Model) -> Counter[str]:
+def format_counts(nodes: Iterable[Node]) -> Counter[str]:
     """Count the tensors that operators produce, by storage format."""
-    return Counter(p.format.name for node in operators(model) for p in op_record(node).outputs)
+    return Counter(port.format.name for node in nodes for port in op_record(node).outputs)
 
 
 def output_bytes(node: Node) -> int:
@@ -95,11 +95,11 @@ class Settings:
 
     @property
     def precision_mode(self) -> str | None:
-        numbers = (attrs.get("graph_precision_mode") for attrs in self._scopes)
+        numbers = (attrs.get("graph_precision_mode", -1) for attrs in self._scopes)
         return (
             self._flag("precision_mode(?:_v2)?")
             or self._text("ge.exec.precision_mode", "ge.exec.precision_mode_v2")
-            or next((_PRECISION_MODES[n] for n in numbers if n in _PRECISION_MODES), None)
+            or next(filter(None, map(_PRECISION_MODES.get, numbers)), None)
             or (_PRECISION_MODES[0] if self._text("atc_cmdline") else None)  # ATC's default.
         )
 

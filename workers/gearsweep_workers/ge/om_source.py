@@ -1,0 +1,148 @@
+"""An .om as a source. A compiled one gives the gears that it holds, and can get no others."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, reduce
+from pathlib import Path
+
+from gearsweep_workers.errors import BadInput, InvalidGear, Unsupported
+from gearsweep_workers.ge.attributes import read_attrs
+from gearsweep_workers.ge.container import ModelType
+from gearsweep_workers.ge.entries import text
+from gearsweep_workers.ge.om import OmFile
+from gearsweep_workers.ge.output import GeWriter
+from gearsweep_workers.ge.pieces import Piece, length_of, write_file
+from gearsweep_workers.ge.reader import read_model
+from gearsweep_workers.ge.records import graph_record, model_record
+from gearsweep_workers.ge.source import GeSource
+from gearsweep_workers.ge.stored_gears import gear_models, stored_gear_type
+from gearsweep_workers.ge.summary import Settings, ports
+from gearsweep_workers.ge.weights import Weights
+from gearsweep_workers.gears.control_flow import union
+from gearsweep_workers.gears.request import GearPlan, plan_gears
+from gearsweep_workers.graph import Model
+from gearsweep_workers.options import ModelOptions
+from gearsweep_workers.rows import ModelRow
+from gearsweep_workers.side_files import SideFiles
+from gearsweep_workers.source import GearWriter
+from gearsweep_workers.tensors import FileRange
+
+_START_OVER = "start from the source model"
+
+
+class OmSource(GeSource):
+    def __init__(self, path: Path, side_files: SideFiles) -> None:
+        super().__init__(path, side_files, "om")
+
+    def _read(self) -> list[Model]:
+        self.file = OmFile(FileRange(self.path, 0, self.path.stat().st_size), self._placeholders)
+        self.is_compressed = self.file.is_compressed
+        self.decompress_seconds = sum(file.decompress_seconds for file in self.file.walk())
+        for location in (name for file in self.file.walk() for name in file.submodel_files):
+            self.notes.append(f"the submodel in {location!r} is not read")
+            with suppress(BadInput):  # It is only carried along, if it is there.
+                self.side_files.locate(location)
+        models = {file: self._read_model(file) for file in self.file.walk() if file.blocks}
+        return [models[self.file]] if self.file.blocks else list(models.values())
+
+    def _read_model(self, file: OmFile) -> Model:
+        weights = Weights(self.side_files, self._placeholders.held, file.weights())
+        model = read_model(file.blocks[0], weights)
+        missing = model_record(model).missing_graphs
+        if missing and file.container.model_type != ModelType.FLOW:
+            raise BadInput(f"an operator owns the subgraph {min(missing)!r}, which is missing")
+        return model
+
+    @property
+    def kind(self) -> str:
+        container = self.file.container
+        if container.model_type in (ModelType.FLOW, ModelType.BUNDLE):
+            return ModelType(container.model_type).name.lower()
+        if container.is_graph_only:
+            return "graph-only"
+        return "dynamic" if container.is_dynamic else "static"
+
+    @property
+    def submodel_names(self) -> list[str]:
+        blocks = [block for file in self.file.walk() for block in file.blocks]
+        return [text(block.graph[0].name) for block in blocks[bool(self.file.blocks) :]]
+
+    @cached_property
+    def _block_attrs(self) -> list[dict[str, object]]:
+        return [read_attrs(block.attr) for file in self.file.walk() for block in file.blocks]
+
+    @cached_property
+    def _decompressed(self) -> list[Piece]:
+        return self.file.rewritten(compressed=False)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings([*self._block_attrs, graph_record(self.model.graph).attrs])
+
+    def describe(self, row: ModelRow) -> None:
+        super().describe(row)
+        if row.compression_saved_bytes is None:
+            row.compression_saved_bytes = self._saved_by([self.file.container.whole])
+        if not self.file.container.is_graph_only:
+            row.device_memory_bytes = self._total("memory_size")
+            row.device_weight_bytes = self._total("weight_size")
+
+    def _total(self, name: str) -> int:
+        sizes = (attrs.get(name) for attrs in self._block_attrs)
+        return min(sum(size for size in sizes if isinstance(size, int) and size > 0), 2**63 - 1)
+
+    def _saved_by(self, pieces: list[Piece]) -> int:
+        return length_of(self._decompressed) - length_of(pieces)
+
+    def compiled_gears(self) -> list[Model] | None:
+        if self.file.container.is_graph_only:
+            return None
+        return self._gears
+
+    @cached_property
+    def _gears(self) -> list[Model]:
+        return [gear for model in self.models for gear in gear_models(model)]
+
+    def plan(self, options: ModelOptions) -> GearPlan:
+        """Read a request against what the source model was: open wherever the gears differ."""
+        if self.file.container.is_graph_only:
+            return super().plan(options)
+        if options.layout != "onnx" or options.io_layout or options.merge:
+            raise Unsupported(f"a compiled .om cannot get a new layout or be merged: {_START_OVER}")
+        gears = self._gears if len(self.models) == 1 else gear_models(self.model)
+        inputs = {
+            name: reduce(union, (gear.type(name) for gear in gears))
+            for name in gears[0].graph.inputs
+        }
+        formats = {port.name: port.format for port in ports(self.model)[0]}
+        try:
+            plan = plan_gears(options, inputs, framework="ge", formats=formats)
+        except InvalidGear as error:
+            raise Unsupported(
+                f"a compiled .om cannot get new gears: {_START_OVER} ({error})"
+            ) from None
+        largest = {name: self.model.type(name).shape for name in inputs}
+        gear_type = stored_gear_type(self.model) or plan.gear_type
+        return replace(plan, gear_type=gear_type, largest=largest)
+
+    def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
+        if options.emit == "onnx" and not self.file.container.is_graph_only:
+            raise Unsupported(f"a compiled .om cannot become ONNX: {_START_OVER}")
+        if self.kind == "bundle" and options.emit not in (None, "om", "om-compressed"):
+            raise Unsupported(f"a bundle of models has no {options.emit} form: use --emit om")
+        return super().writer(folder, options)
+
+    def write_untouched(self, writer: GeWriter, stem: str) -> Path:
+        if writer.emit not in ("om", "om-compressed"):
+            if self.file.nested:
+                self.notes.append("only the root graph is written, without the flow's submodels")
+            return super().write_untouched(writer, stem)
+        pieces = self._decompressed
+        if writer.emit == "om-compressed":
+            pieces = self.file.rewritten(compressed=True)
+            writer.saved_bytes = self._saved_by(pieces)
+        for side_file in self.side_files.used.values():
+            writer.carry(side_file)
+        return write_file(writer.path(stem), pieces)
