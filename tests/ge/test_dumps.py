@@ -1,12 +1,13 @@
 import json
 import shutil
 import subprocess
+import tracemalloc
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from ge.building import branching, data, emitted, graph, model, om, op, opened, port, sink
+from ge.building import branching, data, emitted, graph, model, numbers, om, op, opened, port, sink
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge import summary
 from gearsweep_workers.ge.attributes import read_attrs
@@ -15,6 +16,7 @@ from gearsweep_workers.ge.onnx_dump import encode
 from gearsweep_workers.ge.onnx_dump_reader import decode
 from gearsweep_workers.ge.reader import read_model
 from gearsweep_workers.ge.records import model_record, op_record
+from gearsweep_workers.options import ModelOptions
 
 
 def edges(read):
@@ -96,3 +98,19 @@ def test_netron_opens_what_we_write(tmp_path):
     kinds = ["Data", "Relu", "NetOutput"]
     expected = [kinds] * 3 + [[f"ge:{kind}" for kind in kinds]] * 3
     assert [json.loads(line) for line in printed.splitlines()] == expected
+
+
+@pytest.mark.parametrize("emit", ["ge-text", "ge-onnx"])
+def test_long_strings_are_read_in_memory_in_step_with_their_size(emit, tmp_path):
+    stored = branching(50_000)
+    long = 'a "quoted" \\ line\n' * 1000
+    stored.graph[0].op.append(op("notes", "NoOp", attrs={"one": long, "many": ["a", long]}))
+    writer = opened(tmp_path / "m.air", stored).writer(tmp_path, ModelOptions(emit=emit))
+    path = writer.write(read_model(stored), "dump")
+    tracemalloc.start()
+    read = opened(path).model
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 25 * path.stat().st_size
+    assert read.constants["w"].raw() == numbers(50_000)
+    assert read.graph.nodes[-1].attrs == {"one": long, "many": ("a", long)}

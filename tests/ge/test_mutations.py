@@ -1,15 +1,21 @@
 """Damaged copies of our own files either work or raise a ModelError, and never anything else."""
 
+import copy
 import os
 import random
 import re
 import tracemalloc
+from collections import Counter
+from contextlib import suppress
 
 import pytest
 
-from ge.building import branching, emitted, opened
+from ge.building import branching, emitted, om, opened, value
 from ge.test_files import CONTAINERS, multi_batch
+from ge.test_graph import EVERY_KIND
+from gearsweep_workers.convert import convert_model
 from gearsweep_workers.errors import ModelError
+from gearsweep_workers.ge.entries import put
 from gearsweep_workers.inspection import inspect_model
 from gearsweep_workers.options import ModelOptions
 from gearsweep_workers.side_files import SideFiles
@@ -70,3 +76,49 @@ def test_damage_gives_only_clear_errors_in_bounded_memory(content, emit, tmp_pat
             tracemalloc.stop()
         assert peak < 50 << 20
     assert 0 < refused < ROUNDS
+
+
+INTERPRETED = """value index location length offset file_path dtype shape _parent_node_index
+    _pred_value_0 _batch_label mbatch_dynamic_type user_designate_shape_order _dynamic_output_dims
+    _mbatch_origin_input_dims _all_origin_gears_inputs _ir_inputs_key _ir_inputs_value
+    _input_name_key _input_name_value _kernelname origin_shape origin_format format_for_int
+    shape_range data_offset weight_size memory_size graph_precision_mode atc_cmdline
+    attr_model_out_nodes_name om_compress_version"""
+KINDS = [b"Data", b"Const", b"FileConstant", b"NetOutput", b"Cast", b"TransData", b"Case"]
+NUMBERS = [-2, -1, 0, 3, 2**62]
+
+
+def tampered(stored, rng):
+    """Change a model in a way that still parses, where the reader takes a meaning from it."""
+    graph = rng.choice(stored.graph)
+    op = rng.choice(graph.op)
+    ports = [*op.input_desc, *op.output_desc]
+    match rng.randrange(6):
+        case 0:
+            op.type = rng.choice(KINDS)
+        case 1:
+            op.ClearField(rng.choice(["input", "input_desc", "output_desc", "subgraph_name"]))
+        case 2 if ports:
+            rng.choice(ports).shape.dim[:] = rng.choices(NUMBERS, k=rng.randrange(4))
+        case _:
+            given = rng.choice([*EVERY_KIND, *NUMBERS, rng.choices(NUMBERS, k=2), ["1,2", "3"]])
+            holder = rng.choice([stored, graph, op, op, op, *ports])
+            put(holder.attr, rng.choice(INTERPRETED.split()).encode(), value(given))
+
+
+def test_values_of_the_wrong_kind_give_only_clear_errors(tmp_path):
+    originals = [branching(), opened(tmp_path / "gears.om", GEARS).file.blocks[0]]
+    rng, errors = random.Random(0), Counter()
+    for round_number in range(3 * ROUNDS):
+        stored = copy.deepcopy(rng.choice(originals))
+        for _ in range(6):
+            tampered(stored, rng)
+        (path := tmp_path / "m.om").write_bytes(om([(0, stored), (1, bytes(1024))]))
+        with suppress(ModelError):
+            inspect_model(path, SideFiles(tmp_path))
+        (out := tmp_path / str(round_number)).mkdir()
+        options = ModelOptions(emit=rng.choice(EMITS))
+        row = convert_model(path, out, "m", options, side_files=SideFiles(tmp_path)).model
+        assert row.error_kind != "internal", row.error
+        errors[row.error_kind] += 1
+    assert errors[None] and errors["bad_input"]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from gearsweep_workers.dtypes import DType, Type
+from gearsweep_workers.dtypes import DType, Shape, Type
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge import ir_pb2 as ir
@@ -86,8 +86,7 @@ class Descriptor:
         dims = self.origin_shape or self.shape
         if self.origin_shape == () and self.format.is_tiled:
             dims = ()
-        shape = None if dims == UNKNOWN_RANK else tuple(d if d >= 0 else None for d in dims)
-        return Type(enums.to_onnx(self.dtype), shape)
+        return Type(enums.to_onnx(self.dtype), shape_of(dims))
 
     @property
     def nbytes(self) -> int:
@@ -161,6 +160,10 @@ class Descriptor:
 
 
 ABSENT = Descriptor(format=RESERVED)
+
+
+def shape_of(dims: Dims) -> Shape | None:
+    return None if dims == UNKNOWN_RANK else tuple(dim if dim >= 0 else None for dim in dims)
 
 
 def int_list(values: Iterable[int]) -> ir.AttrDef:

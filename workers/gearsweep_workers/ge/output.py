@@ -86,7 +86,10 @@ class GeWriter(GearWriter):
         return write_file(self.path(stem), pieces)
 
     def path(self, stem: str) -> Path:
-        return self.folder / (stem + SUFFIXES[self.emit])
+        name = stem + SUFFIXES[self.emit]
+        if any(Path(location) == Path(name) for location in self._side_files):
+            raise Unsupported(f"the side file {name!r} has the name of the output: rename it")
+        return self.folder / name
 
     def carry(self, side_file: Path) -> None:
         """Copy a side file of the source to where the source's own references will find it."""

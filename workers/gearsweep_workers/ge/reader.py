@@ -87,7 +87,7 @@ class _Reader:
         self.find_types(nodes)
 
         sources = {node.outputs[0]: node for node in nodes if self.is_source(node)}
-        sink = next((node for node in nodes if node.op == "NetOutput"), None)
+        sink = next((node for node in nodes if node.op == "NetOutput" and not node.graphs), None)
         if sink:
             outputs = tuple(filter(None, sink.inputs))
         else:
@@ -147,7 +147,10 @@ class _Reader:
             tuple(inputs),
             attrs,
         )
-        if any(len(port.shape) > MAX_RANK for port in record.inputs + record.outputs):
+        if any(
+            max(len(p.shape), len(p.origin_shape or ())) > MAX_RANK
+            for p in record.inputs + record.outputs
+        ):
             raise BadInput(f"{owner} has a tensor of more than {MAX_RANK} dims")
         attrs.update(self.weights.find(kind, attrs, record.outputs, scope, owner))
         graphs = self.subgraphs(op, scope) if op.subgraph_name else EMPTY
@@ -178,7 +181,7 @@ class _Reader:
                     port = consumed.get(name, port)
                 is_unknown = port.is_blank and node.op not in DATA_OPS
                 self.types[name] = Type(port.type.dtype) if is_unknown else port.type
-                if node.op in CONSTANT_OPS and _has_one_value_and_no_input(node):
+                if node.op in CONSTANT_OPS and _only_gives_a_value(node):
                     self.add_constant(node, port)
 
     def add_constant(self, node: Node, port: Descriptor) -> None:
@@ -196,12 +199,12 @@ class _Reader:
 
     def is_source(self, node: Node) -> bool:
         if node.op in DATA_OPS:
-            return _has_one_value_and_no_input(node)
+            return _only_gives_a_value(node)
         return bool(node.outputs) and node.outputs[0] in self.constants
 
 
-def _has_one_value_and_no_input(node: Node) -> bool:
-    return len(node.outputs) == 1 and not any(node.inputs)
+def _only_gives_a_value(node: Node) -> bool:
+    return len(node.outputs) == 1 and not any(node.inputs) and not node.graphs
 
 
 def _resolve(edge: tuple[bytes, int], values: dict[bytes, tuple[str, ...]], owner: str) -> str:

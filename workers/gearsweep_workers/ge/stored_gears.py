@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 from gearsweep_workers.dtypes import Shape, Type
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge.attributes import tuple_of
+from gearsweep_workers.ge.descriptors import shape_of
 from gearsweep_workers.ge.records import graph_record, parent_outputs
 from gearsweep_workers.gears.request import GearType
 from gearsweep_workers.graph import Graph, Model, Node
 
 SHAPE_INPUT = "ascend_mbatch_shape_data"
+_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _GEAR_TYPES: dict[int, GearType] = {1: "batch", 2: "image", 3: "dims"}
 
 Gear = dict[str, Shape | None]
@@ -47,7 +50,8 @@ def read_gears(model: Model) -> list[Gear]:
             gear |= _spread(row, open_dims)
     for name, entries in listed.items():
         for gear, entry in zip(gears, entries, strict=False):
-            gear[name] = _numbers(entry.rpartition(":")[2])  # format:dtype:name:bytes:rank:dims
+            dims = _numbers(entry.rpartition(":")[2])  # format:dtype:name:bytes:rank:dims
+            gear[name] = shape_of(dims)
     return gears
 
 
@@ -114,11 +118,11 @@ def _stamped_outputs(graph: Graph, number: int) -> Gear:
     fixed = {entry[1] for entry in entries if entry[0] == -1}
     varying = [name for index, name in enumerate(graph.outputs) if index not in fixed]
     own = sorted(entry[1:] for entry in entries if entry[0] == number)
-    return {name: entry[1:] for name, entry in zip(varying, own, strict=False)}
+    return {name: shape_of(entry[1:]) for name, entry in zip(varying, own, strict=False)}
 
 
 def _numbers(listed: str) -> tuple[int, ...]:
-    try:
-        return tuple(int(number) for number in listed.split(",") if number.strip())
-    except ValueError:
-        raise BadInput(f"a gear of the model has the shape {listed[:80]!r}") from None
+    numbers = listed.replace(",", " ").split()
+    if not all(_NUMBER.fullmatch(number) for number in numbers):
+        raise BadInput(f"a gear of the model has the shape {listed[:80]!r}")
+    return tuple(map(int, numbers))

@@ -29,6 +29,7 @@ from gearsweep_workers.ge.records import (
     parent_inputs,
     parent_outputs,
     slot_name,
+    with_record,
 )
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Names, Node
 
@@ -150,7 +151,7 @@ class _GraphWriter:
     def unread_constants(self) -> dict[str, None]:
         """Return the constants that nothing read in the file either, which are not ours to drop."""
         ops = self.record.stored.op if self.record.stored else ()
-        edges = [*(entry for op in ops for entry in op.input)]
+        edges = (entry for op in ops for entry in op.input)
         read = {edge[0] for edge in map(parse_edge, edges) if edge and edge[1] >= 0}
         return {
             name: None
@@ -162,11 +163,11 @@ class _GraphWriter:
         tensor, source = self.model.constants[name], self.parent.sources.get(name)
         if source is None or source.op not in CONSTANT_OPS:
             source = Node("Const", (), (name,), name=name, domain=GE_DOMAIN)
-        if source.attrs.get("value") is tensor:
-            return source
         record = op_record(source)
         if name not in self.record.sources:
             record = replace(record, controls=(), position=None)
+        if source.attrs.get("value") is tensor:
+            return with_record(source, record)
         op, attrs = source.op, dict(source.attrs)
         if op == "FileConstant":
             op, attrs = "Const", {}
@@ -247,12 +248,14 @@ class _GraphWriter:
     def control_edges(self, node: Node) -> list[bytes]:
         """Return a node's control edges. One from a removed operator passes to what led to it."""
         edges, pending, seen = [], list(op_record(node).controls), {node.name}
+        seen.update(pending)
         for name in pending:
             if name in self.by_name:
                 edges.append(self.by_name[name] + b":-1")
             elif name in self.stored_ops:
                 before = filter(None, map(parse_edge, self.stored_ops[name].input))
-                new = {text(producer) for producer, _ in before}.difference(seen, pending)
+                new = {text(producer) for producer, _ in before} - seen
+                seen |= new
                 pending += sorted(new)
         return edges
 
