@@ -3,10 +3,10 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gearsweep_workers.errors import ModelError
-from gearsweep_workers.jobs.faults import OutOfMemory
+from gearsweep_workers.jobs.faults import Crowded
 from gearsweep_workers.jobs.job import Job
 
 MAX_ATTEMPTS = 3
@@ -71,13 +71,13 @@ class Backlog:
 
     def retry(self, job: Job, shard: Shard, error: ModelError) -> bool:
         """Queue a lost job by itself, or return False if it has had all its attempts."""
-        alone = len(shard.jobs) == 1
-        self._attempts[job.name] += alone  # In company, it may not have been the one at fault.
-        if self._attempts[job.name] >= MAX_ATTEMPTS or (
-            isinstance(error, OutOfMemory) and shard.memory == _ALL_MEMORY
-        ):
+        # In company, it may not have been the one at fault.
+        self._attempts[job.name] += len(shard.jobs) == 1
+        is_crowded = isinstance(error, Crowded)
+        if job.is_alone if is_crowded else self._attempts[job.name] >= MAX_ATTEMPTS:
             return False
-        memory = _ALL_MEMORY if isinstance(error, OutOfMemory) else shard.memory
+        job = replace(job, is_alone=job.is_alone or is_crowded)
+        memory = _ALL_MEMORY if job.is_alone else estimate_memory(job)
         self._again.append(Shard(next(self._numbers), [job], memory))
         return True
 

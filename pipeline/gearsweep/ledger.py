@@ -42,6 +42,10 @@ class Ledger:
         """The names that were recorded since the sweep began."""
         if stores.stat(self._file):
             self._read()
+        self.collect()
+
+    def begin(self) -> None:
+        """Start a sweep with an empty journal."""
         self.save()
         self.renewed.clear()
 
@@ -101,7 +105,6 @@ class Ledger:
         self._take_lines()
 
     def save(self) -> None:
-        self.collect()
         if not self._is_saved:
             names = list(self.receipts)
             receipts = _parse([Entry(self.receipts[name]).encode() for name in names])

@@ -1,19 +1,24 @@
 """Gives each file its settings, and finds the settings that reach no model."""
 
 import json
+import os
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
+import xxhash
 
 from gearsweep.config import Config, check_settings
 from gearsweep.discovery import Found
 from gearsweep.errors import UsageError
+from gearsweep_workers import stores
 from gearsweep_workers.errors import ErrorKind, InvalidGear
 from gearsweep_workers.gears.request import check_dim_names
-from gearsweep_workers.jobs.job import Job
+from gearsweep_workers.jobs.job import Job, Plan
 from gearsweep_workers.jobs.names import is_archive
 from gearsweep_workers.jobs.settings import Rules, merge
+from gearsweep_workers.jobs.versions import versions
 
 
 def make_jobs(files: Sequence[Found], config: Config) -> list[Job]:
@@ -42,6 +47,21 @@ def make_jobs(files: Sequence[Found], config: Config) -> list[Job]:
         for pattern, layer in config.blocks:
             check_settings(merge([config.top, layer]), pattern)
     return jobs
+
+
+def make_plan(output: str, jobs: Sequence[Job], config: Config) -> Plan:
+    compilers = [job.settings.compile for job in jobs]
+    compilers += [layer.get("compile") for _, layer in config.blocks]
+    commands = {tuple(compiler.command) for compiler in compilers if compiler}
+    stamps = {}
+    for command in commands:
+        files = [os.path.abspath(shutil.which(command[0]) or "/"), *command[1:]]  # noqa: PTH100
+        stamps[command] = _digest([stores.stamp(file) for file in files if file.startswith("/")])
+    return Plan(output, _digest(versions()), stamps)
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
 
 
 def unmatched(config: Config, names: Iterable[str]) -> list[str]:

@@ -38,8 +38,8 @@ class Progress:
             done += report.name == report.job
             if bar:
                 bar.update(bar.task_ids[0], completed=done)
-            if self._is_shown and report.is_model and (report.error or not bar):
-                line = f"[{done}/{total}] {report.name}: {report.error or 'ok'}"
+            if self._is_shown and report.news and (report.failed or not bar):
+                line = f"[{done}/{total}] {report.name}: {report.news}"
                 print(printable(line), file=sys.stderr)
 
         with ExitStack() as stack:
@@ -68,7 +68,7 @@ class Progress:
             counts = (f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
             lines.append(f"Verification: {', '.join(counts)}")
         groups = failure_groups(sweep) if models[Status.FAILED] > 1 else []
-        lines += [f"  {g.models} x {g.kind}: {g.cause}" for g in groups[:_MOST_CAUSES]]
+        lines += [f"  {len(g.models)} x {g.kind}: {g.example}" for g in groups[:_MOST_CAUSES]]
         if len(groups) > _MOST_CAUSES:
             lines.append(f"  and {len(groups) - _MOST_CAUSES} more causes")
         ending = "Wrote" if sweep.complete else "Stopped early; run again to go on. Wrote"

@@ -1,4 +1,4 @@
-"""Starts a one-machine Ray that has only what tasks need: the control store and the raylet.
+"""Starts a Ray node that has only what tasks need: the control store and the raylet.
 
 `ray.init` would add five Python services, for the dashboard, the autoscaler, logs, metrics and
 runtime environments. They cost several seconds of CPU, and one of them queries the cloud metadata
@@ -8,10 +8,10 @@ addresses whatever its settings. Ray has no public way to leave them out.
 from pathlib import Path
 from typing import Any
 
-from ray import _raylet
 from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._raylet import persist_port
 
 _LEAST_OBJECT_STORE_BYTES = 80 << 20
 _AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")
@@ -31,14 +31,14 @@ _SYSTEM_CONFIG = {
 }
 
 
-class _BareHead(Node):
+class _BareNode(Node):
     def start_api_server(self, **_: Any) -> None:
         pass
 
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         """The raylet insists on two agents, and on their lives, but never needs their work."""
         for name in _AGENT_PORTS:
-            _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, _NO_PORT)
+            persist_port(self.get_session_dir_path(), self.node_id, name, _NO_PORT)
         start = services.start_ray_process
 
         def start_with_idle_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
@@ -53,16 +53,19 @@ class _BareHead(Node):
             services.start_ray_process = start
 
 
-def start_head(home: Path, cores: int) -> str:
-    """Start Ray in this process's group, with its files in `home`, and return its address."""
+def start_node(home: Path, gcs_address: str | None = None, **resources: Any) -> str:
+    """Start a head, or a node that joins one, in our process group. Return the head's address."""
+    is_head = gcs_address is None
     parameters = RayParams(
-        num_cpus=cores,
+        gcs_address=gcs_address,
         object_store_memory=_LEAST_OBJECT_STORE_BYTES,
         temp_dir=str(home),
-        session_name="r",  # A socket's path has at most 107 bytes.
+        plasma_store_socket_name=str(home / "p"),  # A socket's path has at most 107 bytes.
+        raylet_socket_name=str(home / "r"),
         no_monitor=True,
         include_log_monitor=False,
-        _system_config=_SYSTEM_CONFIG,
+        _system_config=_SYSTEM_CONFIG if is_head else None,
+        **resources,
     )
-    head = _BareHead(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)
-    return str(head.gcs_address)
+    node = _BareNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+    return str(node.gcs_address)

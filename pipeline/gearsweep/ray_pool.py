@@ -15,10 +15,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gearsweep.backlog import Shard
 from gearsweep.errors import ClusterLost, UsageError
-from gearsweep.ray_head import start_head
+from gearsweep.ray_head import start_node
 from gearsweep_workers.errors import ModelError
 from gearsweep_workers.jobs import tasks
-from gearsweep_workers.jobs.faults import Crashed, Crowded
+from gearsweep_workers.jobs.faults import Crashed, MachineOutOfMemory
 from gearsweep_workers.jobs.job import Needs, Plan
 
 PATIENCE_SECONDS = 600
@@ -44,7 +44,7 @@ class RayPool:
         self._nodes: dict[str, tuple[str, _Resources]] = {}
         self._surveyed = self._last_placeable = time.monotonic()
         if home:
-            address = start_head(home, workers or 1)
+            address = start_node(home, num_cpus=workers)
         elif address:
             _check_address(address)
         try:
@@ -156,7 +156,7 @@ def _outcomes(reference: Any, shard: Shard) -> list[tasks.Outcome]:
     try:
         return list(ray.get(reference))
     except OutOfMemoryError:
-        lost = Crowded("its node ran out of memory")
+        lost = MachineOutOfMemory("its node ran out of memory: use a larger one")
     except RayError as error:
         lost = Crashed(f"its worker or node was lost ({type(error).__name__})")
     return [lost] * len(shard.jobs)

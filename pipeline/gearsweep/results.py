@@ -10,6 +10,7 @@ from gearsweep.config import Config
 from gearsweep.ledger import Ledger
 from gearsweep.reproduce import reproduce_command
 from gearsweep_workers.jobs.job import Job
+from gearsweep_workers.jobs.names import readable
 from gearsweep_workers.jobs.settings import Rules
 from gearsweep_workers.jobs.versions import versions
 from gearsweep_workers.rows import Status
@@ -25,14 +26,14 @@ def tabulate(
     # These columns can change while a model's outputs do not, so the ledger does not keep them.
     statuses = found["models"]["status"].to_pylist()
     commands = {
-        name: reproduce_command(name, job)
+        name: readable(reproduce_command(name, job))
         for (name, job), status in zip(job_of.items(), statuses, strict=True)
         if status == Status.FAILED
     }
     known = Rules({}, [(pattern, {}) for pattern in config.known_failures])
     found["models"] = _with_columns(
         found["models"],
-        source=[job.source for job in job_of.values()],
+        source=[readable(job.source) for job in job_of.values()],
         known_failure=[bool(known.matching(name)) for name in job_of],
         reproduce=[commands.get(name) for name in job_of],
     )

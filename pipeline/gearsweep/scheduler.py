@@ -66,6 +66,12 @@ class LocalPool:
         done, _ = wait(self._running, patience, FIRST_COMPLETED)
         return {self._running.pop(future): future.result() for future in done}
 
+    def rest(self) -> None:
+        """Give back the sandboxes' memory, once they are all idle."""
+        if not self._running:
+            for sandbox in self._sandboxes:
+                sandbox.rest()
+
     def close(self) -> None:
         for sandbox in self._sandboxes:
             sandbox.close()
@@ -116,6 +122,7 @@ class Scheduler:
             if self._cluster and self._cluster.is_ready(
                 0 if self._may_work_here else _POLL_SECONDS
             ):
+                self._pool.rest()
                 shards = self._take(self._cluster.slots, self._on_ray)
                 ended = self._cluster.exchange(shards, _POLL_SECONDS if self._on_ray else 0)
                 return ended | self._pool.exchange([], 0 if self._on_ray else _POLL_SECONDS)

@@ -10,23 +10,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from gearsweep import lock, tables
 from gearsweep.config import Config, load_config
 from gearsweep.discovery import discover
 from gearsweep.errors import UsageError
 from gearsweep.ledger import Ledger
 from gearsweep.locations import PathLike, locate
-from gearsweep.planning import check_dims, make_jobs, matches_any, unmatched
+from gearsweep.planning import check_dims, make_jobs, make_plan, matches_any, unmatched
 from gearsweep.progress import Progress
 from gearsweep.results import tabulate
 from gearsweep.tables import Sweep
 from gearsweep_workers import stores
 from gearsweep_workers.jobs import machine
-from gearsweep_workers.jobs.job import Job, Plan, Receipt, Report
+from gearsweep_workers.jobs.job import Job, Receipt, Report
 from gearsweep_workers.jobs.output import Output
-from gearsweep_workers.jobs.versions import versions
+from gearsweep_workers.jobs.scratch import remove_abandoned
 from gearsweep_workers.jobs.worker import InProcess, Worker
 
 _Reports = Generator[Report, None, None]
@@ -72,7 +70,7 @@ class _Sweeper(ABC):
         self.config = config
         self.progress = progress
         self.jobs = make_jobs(discover(sources, self.output.location), config)
-        self.plan = Plan(self.output.location, xxhash.xxh3_64_hexdigest(repr(versions()).encode()))
+        self.plan = make_plan(self.output.location, self.jobs, config)
 
     @abstractmethod
     def execute(self, jobs: Sequence[Job], token: str) -> _Reports: ...
@@ -87,29 +85,39 @@ class _Sweeper(ABC):
                 sweep = self._resume(token)
         except (OSError, ImportError) as error:
             raise UsageError(f"cannot write to {self.output.location}: {error}") from error
+        finally:
+            remove_abandoned()
+        if not sweep.models:
+            raise UsageError(
+                f"there are no models in {', '.join(job.name for job in self.jobs[:5])}"
+            )
         check_dims(sweep.models)
         return sweep
 
     def _resume(self, token: str) -> Sweep:
-        stores.remove_tree(self.output.staging)
         ledger = Ledger(self.output)
         ledger.discard(self._has_left)
+        ledger.begin()
         stale = self._stale(ledger)
         try:
-            if stale:
-                reports = self.execute(stale, token)
-                with self.progress.track(len(stale)) as advance, closing(reports):
-                    for report in reports:
-                        ledger.add(report)
-                        advance(report)
+            with self.output.open_staging(len(self.jobs)):
+                if stale:
+                    self._work(stale, token, ledger)
         except BaseException as error:
-            stores.remove_tree(self.output.staging)
-            ledger.collect()
+            # Ctrl-C can strike anywhere, so only what is on disk is sure to be in order.
+            ledger = Ledger(self.output)
             if ledger.renewed or isinstance(error, KeyboardInterrupt):
                 self._record(ledger, stale)
             raise
-        stores.remove_tree(self.output.staging)
         return self._record(ledger, stale)
+
+    def _work(self, jobs: Sequence[Job], token: str, ledger: Ledger) -> None:
+        reports = self.execute(jobs, token)
+        with self.progress.track(len(jobs)) as advance, closing(reports):
+            for report in reports:
+                ledger.add(report)
+                advance(report)
+        ledger.collect()
 
     def _stale(self, ledger: Ledger) -> list[Job]:
         """Return the jobs that have something to do, each with what is known of its last run."""
@@ -137,7 +145,6 @@ class _Sweeper(ABC):
         return {job.source for job in self.jobs}
 
     def _record(self, ledger: Ledger, stale: Sequence[Job]) -> Sweep:
-        ledger.collect()
         ledger.discard_former_members()
         ledger.save()
         sweep = tabulate(self.output.location, ledger, self.jobs, stale, self.config)
@@ -180,7 +187,7 @@ class _Conversion(_Sweeper):
     def execute(self, jobs: Sequence[Job], token: str) -> _Reports:
         worker = Worker(replace(self.plan, threads=machine.cores()), InProcess(), str(os.getpid()))
         for job in jobs:
-            yield from worker.run(job)
+            yield from worker.run(replace(job, is_alone=True))
 
     def conclude(self, sweep: Sweep) -> None:
         # A zoo's config serves for any one of its models, so most blocks rightly match nothing.

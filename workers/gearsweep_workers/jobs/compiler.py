@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from gearsweep_workers import stores
@@ -27,18 +28,21 @@ def placeholders_in(command: Sequence[str]) -> set[str]:
     return {name for argument in command for name in _PLACEHOLDER.findall(argument) if name}
 
 
-def compile_model(compiler: Compiler, result: ModelResult, source: Path, folder: Path) -> bool:
-    """Compile into `folder`. Return False where another try might end differently."""
+def compile_model(
+    compiler: Compiler, result: ModelResult, source: Path, folder: Path, env: dict[str, str]
+) -> tuple[ModelResult, bool]:
+    """Compile into `folder`. Return the rows, and False if another try might end differently."""
+    run = partial(_compile, compiler, folder, env)
     gears = [gear for gear in result.gears if gear.status == Status.OK and gear.path]
     model = result.model
     shared = {"source": str(source), "folder": str(folder)}
     if compiler.per == "model":
         if model.status != Status.OK or not gears:
-            return True
+            return result, True
         values = shared | _model_shapes(gears) | {"name": Path(model.model).name.split(".")[0]}
         values["merged"] = str(folder / (model.merged_path or gears[0].path or ""))
         paths = [str(folder / gear.path) for gear in gears if gear.path]
-        return _compile(compiler, model, values, folder, "compiled", paths)
+        return result, run(model, values, "compiled", paths)
 
     settled = True
     for gear in gears:
@@ -49,17 +53,18 @@ def compile_model(compiler: Compiler, result: ModelResult, source: Path, folder:
             "input_shape": _shapes(gear.inputs, ",", ";"),
             "trt_shapes": _shapes([port for port in gear.inputs if port.shape], "x", ","),
         }
-        settled &= _compile(compiler, gear, values, folder, f"compiled/gear{gear.gear}")
+        settled &= run(gear, values, f"compiled/gear{gear.gear}")
         if gear.error_kind and model.status == Status.OK:
             model.fail(gear.error_kind, f"gear {gear.gear}: {gear.error}")
-    return settled
+    return result, settled
 
 
 def _compile(
     compiler: Compiler,
+    folder: Path,
+    env: dict[str, str],
     row: Outcome,
     values: dict[str, str],
-    folder: Path,
     place: str,
     gears: Sequence[str] = (),
 ) -> bool:
@@ -70,7 +75,7 @@ def _compile(
     start = time.monotonic()
     with log_path.open("w+b") as log:
         try:
-            child = Tethered(command, log, cwd=out)
+            child = Tethered(command, log, env=env, cwd=out)
         except OSError as error:
             row.fail(ErrorKind.COMPILER, f"compile: {command[0]} did not start: {error.strerror}")
             return False

@@ -25,8 +25,16 @@ class OutOfMemory(Fault):
     kind = ErrorKind.OUT_OF_MEMORY
 
 
-class Crowded(OutOfMemory):
-    """The machine ran out of memory, which may be another model's doing."""
+class Crowded(Fault):
+    """Something ran out that all models share, so this one gets another try by itself."""
+
+
+class MachineOutOfMemory(Crowded):
+    kind = ErrorKind.OUT_OF_MEMORY
+
+
+class DiskFull(Crowded):
+    kind = ErrorKind.CRASH
 
 
 class Unreachable(Fault):
@@ -46,7 +54,7 @@ def as_model_error(error: Exception) -> ModelError:
         case MemoryError():
             return OutOfMemory("memory ran out: ask for smaller gears, or use a larger machine")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return Crashed(f"the disk is full ({error.strerror}): free some space and run again")
+            return DiskFull(f"the disk is full ({error.strerror}): free some space and run again")
         case OSError():
             return Crashed(f"a file could not be read or written: {error}")
     bug = ModelError(

@@ -75,8 +75,8 @@ class Report:
     name: str
     job: str
     line: bytes
-    is_model: bool
-    error: str | None
+    news: str | None
+    failed: bool
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,13 @@ class Plan:
 
     output: str
     versions: str
+    compilers: dict[tuple[str, ...], str]
+    """For each compiler's command, the stamps of the files that it names."""
     threads: int = 1
 
     def key(self, settings: Settings) -> str:
-        return f"{settings.hash}:{self.versions}"
+        command = tuple(settings.compile.command) if settings.compile else ()
+        return f"{settings.hash}:{self.versions}:{self.compilers.get(command, '')}"
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,8 @@ class Job:
     """The settings of an archive's models, whose names only a worker finds out."""
     only: str | None = None
     """The one model of an archive that was asked for."""
+    is_alone: bool = False
+    """Nothing runs beside it, so whatever runs out is its own doing."""
     previous: dict[str, Receipt] = field(default_factory=dict)
 
     @property

@@ -6,10 +6,11 @@ unfinished counts as done.
 """
 
 import json
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import xxhash
 
@@ -20,6 +21,7 @@ from gearsweep_workers.jobs.scratch import scratch_folder
 MODELS = "models"
 STATE = ".gearsweep"
 CLAIM, RECORD = ".claim", ".record"
+_TABLE_BYTES, _ROW_BYTES = 300_000, 500
 
 
 def model_folder(name: str) -> str:
@@ -39,9 +41,30 @@ class Output:
         self.staging = f"{self.state}/staging"
         self.is_remote = stores.is_remote(location)
 
-    def scratch(self) -> AbstractContextManager[Path]:
-        """Return a folder to work in, from which files reach their places by a mere rename."""
-        return scratch_folder(None if self.is_remote else Path(self.staging))
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """Yield a folder to work in, from which files reach their places by a mere rename."""
+        with (
+            scratch_folder()
+            if self.is_remote
+            else TemporaryDirectory(dir=self.staging, ignore_cleanup_errors=True)
+        ) as folder:
+            yield Path(folder)
+
+    @contextmanager
+    def open_staging(self, models: int) -> Iterator[None]:
+        """Clear what an earlier sweep left, and keep room for the tables in case the disk fills."""
+        if self.is_remote:
+            yield
+            return
+        stores.remove_tree(self.staging)
+        Path(self.staging).mkdir(exist_ok=True)
+        try:
+            with suppress(OSError):
+                Path(self.staging, "reserve").write_bytes(bytes(_TABLE_BYTES + _ROW_BYTES * models))
+            yield
+        finally:
+            stores.remove_tree(self.staging)
 
     def publish(self, entry: Entry, staged: Path | None, old: list[OutputFile]) -> Report:
         """Replace a model's old outputs with those in a staging folder, and record its entry."""
@@ -100,6 +123,5 @@ class Output:
 def report_of(entry: Entry) -> Report:
     row = entry.result.model if entry.result else None
     error = f"{row.error_kind}: {row.error}" if row and row.error_kind else None
-    return Report(
-        entry.receipt.name, entry.receipt.job, entry.encode(), bool(row or entry.unchanged), error
-    )
+    news = error or ("ok" if row else "unchanged" if entry.unchanged else None)
+    return Report(entry.receipt.name, entry.receipt.job, entry.encode(), news, bool(error))

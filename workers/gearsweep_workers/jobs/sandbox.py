@@ -18,7 +18,13 @@ from typing import Any, TypeVar
 import psutil
 
 from gearsweep_workers.jobs import machine
-from gearsweep_workers.jobs.faults import Cancelled, Crashed, Crowded, OutOfMemory, TimedOut
+from gearsweep_workers.jobs.faults import (
+    Cancelled,
+    Crashed,
+    MachineOutOfMemory,
+    OutOfMemory,
+    TimedOut,
+)
 from gearsweep_workers.jobs.tether import Tethered, describe_exit
 
 T = TypeVar("T")
@@ -62,12 +68,12 @@ class Sandbox:
         try:
             value, error = child.call(function, arguments, timeout, memory)
         except BaseException:
-            self._discard()
+            self.rest()
             if self._closed:
                 raise Cancelled from None
             raise
         if child.memory() > min(_RESTING_BYTES, memory // 2):
-            self._discard()  # What this call left behind must not be charged to the next.
+            self.rest()  # What this call left behind must not be charged to the next.
         if error:
             raise error
         result: T = value
@@ -75,9 +81,10 @@ class Sandbox:
 
     def close(self) -> None:
         self._closed = True
-        self._discard()
+        self.rest()
 
-    def _discard(self) -> None:
+    def rest(self) -> None:
+        """End the child. The next call starts another."""
         with self._lock:
             if self._child:
                 self._child.tether.kill()
@@ -141,7 +148,7 @@ class _Child:
     def _cause_of_death(self) -> Exception:
         status = self.tether.kill()
         if status == -signal.SIGKILL and machine.out_of_memory_kills() != self._kernel_kills:
-            return Crowded("the machine ran out of memory")
+            return MachineOutOfMemory("the machine ran out of memory: use a larger one")
         said = re.split(r"Fatal Python error|Stack \(most", self._output())[0].strip().splitlines()
         last_words = f": {said[-1][:300]}" if said else ""
         return Crashed(f"the worker {describe_exit(status)}{self._place()}{last_words}")
@@ -156,6 +163,7 @@ class _Child:
 
 
 def _serve(connection: Connection, preload: Sequence[str]) -> None:
+    machine.volunteer_for_out_of_memory_kill()
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
     gc.disable()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import errno
 import gzip
 import lzma
 import posixpath
@@ -12,9 +13,9 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from gearsweep_workers import stores
 from gearsweep_workers.errors import BadInput
@@ -36,6 +37,7 @@ _MAX_LINK_HOPS = 8
 _CHUNK_BYTES = 1 << 20
 _DAMAGE = (
     EOFError,
+    ValueError,
     NotImplementedError,  # A zip method that Python lacks.
     lzma.LZMAError,
     tarfile.TarError,
@@ -64,15 +66,30 @@ def unpack(name: str, path: Path, origin: str, scratch: Path) -> list[Member]:
     unpacker = _Unpacker(scratch, path.stat().st_size)
     if is_archive(name):
         return list(unpacker.archive(name, path, depth=1))
-    plain = unpacker.decompress(name, path, unpacker.new_folder())
-    return [Member(name, plain, origin)] if _is_model(plain) else []
+    plain = unpacker.model(name, path, unpacker.new_folder())
+    return [Member(name, plain, origin)] if plain else []
 
 
-def _is_model(path: Path) -> bool:
-    verdict = is_model(path.name)
-    if verdict is None:
-        verdict = is_model(path.name, stores.read_bytes(str(path), HEAD_BYTES))
-    return bool(verdict)
+def _holds_model(path: Path) -> bool:
+    name = without_compression(path.name)
+    if is_model(name):
+        return True
+    with suppress(*_DAMAGE, OSError), _OPENERS[compression_of(path.name)](path) as stream:
+        return bool(is_model(name, stream.read(HEAD_BYTES)))
+    return False
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """Python takes a missing or damaged header for a tar's end, and so drops members unseen."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile, /) -> Self:  # type: ignore[override]
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None
 
 
 class _Unpacker:
@@ -101,18 +118,20 @@ class _Unpacker:
                 continue
             if is_archive(relative):
                 yield from self.archive(inner, file, depth + 1)
-                continue
-            if compression_of(relative) and is_model(without_compression(file.name)) is not False:
-                file = self.decompress(inner, file, file.parent)
-            if _is_model(file):
-                models[inner] = file
+            elif model := self.model(inner, file, file.parent):
+                models[inner] = model
         neighbours = Counter(file.parent for file in models.values())
         for inner, file in models.items():
             # With several models in a folder, nothing says whose the test data is.
             sets = file.parent.glob("test_data_set_*") if neighbours[file.parent] == 1 else ()
             yield Member(inner, file, test_data=tuple(sorted(filter(Path.is_dir, sets))))
 
-    def decompress(self, name: str, path: Path, folder: Path) -> Path:
+    def model(self, name: str, path: Path, folder: Path) -> Path | None:
+        """Return a model's plain file, decompressed into `folder` if need be; else None."""
+        if not _holds_model(path):
+            return None
+        if not compression_of(name):
+            return path
         target = folder / without_compression(path.name)
         while target.exists():  # An archive may hold both `a.onnx` and `a.onnx.gz`.
             target = target.with_name(f"_{target.name}")
@@ -142,7 +161,9 @@ class _Unpacker:
     def _tar(self, path: Path, root: Path) -> dict[str, str]:
         links = {}
         with _OPENERS[compression_of(path.name)](path) as stream:
-            with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as archive:
+            with tarfile.open(
+                fileobj=stream, mode="r|*", bufsize=1 << 16, tarinfo=_StrictHeader
+            ) as archive:
                 for info in archive:
                     self._count(1)
                     name = _inside(info.name)
@@ -153,9 +174,6 @@ class _Unpacker:
                     elif info.isfile() and (content := archive.extractfile(info)):
                         self._require_room(info.size)
                         self._copy(content, root / name)
-                # Python takes a tar that is cut between two members for a whole one.
-                if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
-                    raise EOFError("it has no end mark")
             self._copy(stream, root.with_suffix(".padding"))  # The checksum comes last.
         return links
 
@@ -192,8 +210,8 @@ def _blaming(name: str, path: Path) -> Iterator[None]:
     except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         raise BadInput(f"{name} holds a file and a folder of the same name") from error
     except (*_DAMAGE, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # The disk's fault, not the file's.
-            raise
+        if getattr(error, "errno", None) not in (None, errno.EINVAL, errno.ENAMETOOLONG):
+            raise  # The disk's fault, not the file's.
         raise BadInput(f"{name} is truncated, damaged or misnamed: {error}") from error
 
 

@@ -58,7 +58,7 @@ class Worker:
 
     def run(self, job: Job) -> list[Report]:
         started = time.time()
-        outcome = _attempt(lambda: list(self._file(job)))
+        outcome = _attempt(job, lambda: list(self._file(job)))
         return [self.fail(job, outcome, started)] if isinstance(outcome, ModelError) else outcome
 
     def fail(
@@ -92,7 +92,7 @@ class Worker:
             for member in members:
                 if job.only in (None, member.name):
                     started = time.time()
-                    outcome = _attempt(partial(self._model, job, member, scratch / "staged"))
+                    outcome = _attempt(job, partial(self._model, job, member, scratch / "staged"))
                     if isinstance(outcome, ModelError):
                         shutil.rmtree(scratch / "staged", ignore_errors=True)
                         outcome = self.fail(job, outcome, started, member)
@@ -126,7 +126,11 @@ class Worker:
         if settings.compile:
             from gearsweep_workers.jobs.compiler import compile_model
 
-            if not compile_model(settings.compile, entry.result, member.path, staged):
+            # The compiler has its own time limit, and must see the GPUs that Ray gave this task.
+            entry.result, is_settled = self._caller.call(
+                compile_model, settings.compile, entry.result, member.path, staged, dict(os.environ)
+            )
+            if not is_settled:
                 entry.receipt.state = State.RETRY
         entry.receipt.outputs = _place(entry.result, staged)
         self._sign(entry.result.model, job, started)
@@ -144,16 +148,16 @@ class Worker:
         row.worker, row.started, row.seconds = self._name, started, time.time() - started
 
 
-def _attempt(work: Callable[[], T]) -> T | ModelError:
+def _attempt(job: Job, work: Callable[[], T]) -> T | ModelError:
     """Do something, again if it meets a passing fault, and return what came of it."""
     attempts = 0
     while True:
         try:
             return work()
-        except Crowded:
-            raise
         except Exception as raised:
             error = as_model_error(raised)
+        if isinstance(error, Crowded) and not job.is_alone:
+            raise error
         attempts += 1
         if not isinstance(error, Fault) or attempts >= error.attempts:
             return error

@@ -1,0 +1,37 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gearsweep import sweeps
+
+
+@pytest.fixture(autouse=True)
+def own_temporary_folder(monkeypatch):
+    """Lets a test see what it left behind. The path is short, as Ray's sockets need."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs sweeps without starting a process, for tests that are not about scheduling."""
+    monkeypatch.setattr(sweeps._Run, "execute", sweeps._Conversion.execute)
+
+
+@pytest.fixture
+def attempts(monkeypatch, tmp_path):
+    """Turns sabotage on, and returns a function that lists the models begun so far."""
+    log = tmp_path / "attempts"
+    log.touch()
+    monkeypatch.setenv("SABOTAGE_LOG", str(log))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "sabotage"), prepend=os.pathsep)
+    return lambda: log.read_text().split()
