@@ -8,8 +8,8 @@ says which of them should switch. With two formats, one such move finds the opti
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gearsweep_workers.dtypes import byte_count
@@ -21,10 +21,33 @@ from gearsweep_workers.layout.rules import Plan
 
 _ASSUMED_OPEN_DIM = 256
 _MOST_VISITS = 32  # Of one value. Real models need a few; the limit keeps any model's time linear.
-_BLAME_DISTANCE = 64
+_MOST_PORTS_TO_TIDY = 4
 # A cost is one integer: bytes count first, then conversions, then the Reshapes that stand for some.
 _CONVERSION = 1 << 24
 _BYTE = 1 << 48
+
+
+class _Value:
+    """A value that is not a constant: constants are packed for nothing."""
+
+    __slots__ = ("ports", "shape", "tally", "type", "visits", "weight")
+
+    def __init__(self, network: Network, name: str) -> None:
+        value_type = network.model.type(name)
+        self.shape = value_type.shape or ()
+        self.type = value_type
+        size = math.prod([dim if type(dim) is int else _ASSUMED_OPEN_DIM for dim in self.shape])
+        cost = byte_count(value_type.dtype, size) * network.repeats.get(name, 1)
+        self.weight = cost * _BYTE + _CONVERSION
+        self.ports = {port: network.layout_at(*port) for port in network.ports[name]}
+        self.tally: dict[Layout, int] = {}
+        """How many ports have each layout."""
+        for layout in self.ports.values():
+            self.tally[layout] = self.tally.get(layout, 0) + 1
+        self.visits = 0
+
+    def conversions(self, layouts: Iterable[Layout]) -> int:
+        return len({memory_order(self.shape, layout) for layout in layouts}) - 1
 
 
 class _Change(NamedTuple):
@@ -33,6 +56,14 @@ class _Change(NamedTuple):
     vertex: int
     old: Layout
     new: Layout
+
+
+class _Move:
+    """A new plan for some operators, each of which may take it or keep its own."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Operator, Plan] = {}
+        self.changes: dict[_Value, dict[Port, _Change]] = {}
 
 
 def choose_plans(offers: Offers, *, may_add_bytes: bool) -> None:
@@ -48,139 +79,122 @@ class _Search:
     def __init__(self, offers: Offers, may_add_bytes: bool) -> None:
         self._offers = offers
         self._network = offers.network
-        self._constants = offers.network.model.constants
         self._may_add_bytes = may_add_bytes
-        self._tallies: dict[str, dict[Layout, int]] = {}
+        self._values: dict[str, _Value | None] = {}
         self._tried: defaultdict[Operator, set[Layout]] = defaultdict(set)
-        self._visits: Counter[str] = Counter()
 
     def run(self) -> None:
         network = self._network
-        seeds = [network.value(operator.values[port]) for operator, port, _ in network.planned()]
-        seeds += [view.value for view in network.views.values()]
-        queue = deque(value for value in dict.fromkeys(seeds) if value not in self._constants)
-        while queue:
-            value = queue.popleft()
-            for layout in list(self._tally(value)):
-                if len(self._tally(value)) > 1 and (move := self._spread(value, layout)):
+        planned = (network.value(operator.values[port]) for operator, port, _ in network.planned())
+        queue = list(filter(None, map(self._value, dict.fromkeys(planned))))
+        viewed = map(self._value, dict.fromkeys(view.value for view in network.views.values()))
+        queue += [value for value in viewed if value and value.conversions(value.tally)]
+        for value in queue:
+            for layout in list(value.tally):
+                if len(value.tally) > 1 and (move := self._spread(value, layout)):
                     queue += self._take_best_part(move)
 
-    def _tally(self, value: str) -> dict[Layout, int]:
-        """Count a value's ports by their layout."""
-        if value not in self._tallies:
-            tally = self._tallies[value] = {}
-            for port in self._network.ports[value]:
-                layout = self._network.layout_at(*port)
-                tally[layout] = tally.get(layout, 0) + 1
-        return self._tallies[value]
+    def _value(self, name: str) -> _Value | None:
+        if name not in self._values:
+            is_constant = name in self._network.model.constants
+            self._values[name] = None if is_constant else _Value(self._network, name)
+        return self._values[name]
 
-    def _spread(self, start: str, layout: Layout) -> dict[Operator, Plan]:
-        """Return a new plan for each operator that a layout can reach, unless that was tried."""
-        move: dict[Operator, Plan] = {}
-        reached = {start}
+    def _spread(self, start: _Value, layout: Layout) -> _Move | None:
+        """Offer a layout to every operator that it can reach, unless that has been tried."""
+        move, stored = _Move(), self._network.stored
         frontier = self._offer_at(start, layout, move)
-        if all(plan.frame in self._tried[operator] for operator, plan in move.items()):
-            return {}
-        for operator in frontier:
-            self._tried[operator].add(move[operator].frame)
-            for value, _, new in self._changes(operator, move[operator]):
-                if value not in reached:
-                    reached.add(value)
+        if all(plan.frame in self._tried[operator] for operator, plan in move.plans.items()):
+            return None
+        for vertex, operator in enumerate(frontier, SWITCH + 1):
+            layouts, frame, _ = move.plans[operator]
+            self._tried[operator].add(frame)
+            for port in layouts.keys() | operator.plan.layouts.keys():
+                name, new = stored(operator.values[port], layouts.get(port))
+                value = self._value(name)
+                if value is None or (old := value.ports[operator, port]) == new:
+                    continue
+                if value not in move.changes:
+                    move.changes[value] = {}
                     frontier += self._offer_at(value, new, move)
+                move.changes[value][operator, port] = _Change(vertex, old, new)
         return move
 
-    def _offer_at(self, value: str, layout: Layout, move: dict[Operator, Plan]) -> list[Operator]:
-        self._visits[value] += 1
+    def _offer_at(self, value: _Value, layout: Layout, move: _Move) -> list[Operator]:
+        value.visits += 1
+        is_shared = len(value.ports) > _MOST_PORTS_TO_TIDY
         takers = []
-        for operator, port in self._network.ports[value]:
-            if self._visits[value] > _MOST_VISITS:
-                break
-            if operator not in move and self._network.layout_at(operator, port) != layout:
-                own = self._network.seen_by(operator.values[port], layout)
-                plan = self._offers.offer(operator, port, own)
-                if plan and plan.frame != operator.plan.frame:
-                    move[operator] = plan
-                    takers.append(operator)
+        for (operator, port), old in value.ports.items() if value.visits <= _MOST_VISITS else ():
+            if old == layout or operator in move.plans or operator.is_fixed:
+                continue
+            if is_shared and not value.conversions((old, layout)):
+                continue  # One Reshape of a mask is not worth a visit to all its readers.
+            own = self._network.seen_by(operator.values[port], layout)
+            plan = self._offers.offer(operator, port, own)
+            if plan and plan.frame != operator.plan.frame:
+                move.plans[operator] = plan
+                takers.append(operator)
         return takers
 
-    def _changes(self, operator: Operator, plan: Plan) -> Iterator[tuple[str, Layout, Layout]]:
-        """Yield each value that a new plan stores otherwise. Constants are packed for nothing."""
-        old_layouts, stored = operator.plan.layouts, self._network.stored
-        for port in plan.layouts.keys() | old_layouts.keys():
-            value, new = stored(operator.values[port], plan.layouts.get(port))
-            if value not in self._constants:
-                _, old = stored(operator.values[port], old_layouts.get(port))
-                if old != new:
-                    yield value, old, new
-
-    def _take_best_part(self, move: dict[Operator, Plan]) -> list[str]:
+    def _take_best_part(self, move: _Move) -> list[_Value]:
         """Switch the operators that a minimum cut picks, if that gains; return changed values."""
-        operators = dict(enumerate(move, SWITCH + 1))
-        changes: defaultdict[str, list[_Change]] = defaultdict(list)
-        for vertex, operator in operators.items():
-            for value, old, new in self._changes(operator, move[operator]):
-                changes[value].append(_Change(vertex, old, new))
         edges: defaultdict[frozenset[int], int] = defaultdict(int)
-        for value, ports in changes.items():
-            for pins, weight in self._edges(value, ports):
+        for value, changes in move.changes.items():
+            for pins, weight in _edges(value, changes.values()):
                 edges[pins] += weight
         switched = minimum_cut(edges)
-
+        if not switched:
+            return []
         tallies = {}
-        for value, ports in changes.items() if switched else ():
-            if moved := [change for change in ports if change.vertex in switched]:
-                tally = Counter(self._tally(value))
-                tally.subtract(change.old for change in moved)
-                tally.update(change.new for change in moved)
-                tallies[value] = dict(+tally)
+        for value, changes in move.changes.items():
+            tally = dict(value.tally)
+            for vertex, old, new in changes.values():
+                if vertex in switched:
+                    tally[old] -= 1
+                    tally[new] = tally.get(new, 0) + 1
+            tallies[value] = {layout: count for layout, count in tally.items() if count}
         if not self._gains(tallies):
             return []
-        self._tallies.update(tallies)
-        for vertex in switched:
-            operator = operators[vertex]
-            self._tried[operator] = {operator.plan.frame}
-            operator.plan = move[operator]
-        return list(tallies)
+        for vertex, (operator, plan) in enumerate(move.plans.items(), SWITCH + 1):
+            if vertex in switched:
+                self._tried[operator] = {operator.plan.frame}
+                operator.plan = plan
+        changed = [value for value, tally in tallies.items() if tally != value.tally]
+        for value, changes in move.changes.items():
+            value.tally = tallies[value]
+            for port, change in changes.items():
+                if change.vertex in switched:
+                    value.ports[port] = change.new
+        return changed
 
-    def _edges(self, value: str, changes: list[_Change]) -> Iterator[tuple[frozenset[int], int]]:
-        """Yield a value's share of the hypergraph, for its conversions and for its Reshapes."""
-        shape, tally = self._network.shape(value), self._tally(value)
-        staying = dict(tally)
-        for change in changes:
-            staying[change.old] -= 1
-        fixed = {layout for layout, count in staying.items() if count}
-        edges = _layout_edges(changes, fixed)
-        orders = {layout: memory_order(shape, layout) for _, *both in changes for layout in both}
-        orders.update({layout: memory_order(shape, layout) for layout in fixed})
-        weight = self._weight(value)
-        if len(set(orders.values())) == len(orders):
-            yield from ((pins, weight + 1) for pins in edges)
-            return
-        yield from ((pins, 1) for pins in edges)
-        moving = [_Change(vertex, orders[old], orders[new]) for vertex, old, new in changes]
-        settled = {orders[layout] for layout in fixed}
-        settled.update(change.old for change in moving if change.old == change.new)
-        yield from ((pins, weight) for pins in _layout_edges(moving, settled))
-
-    def _weight(self, value: str) -> int:
-        dtype, shape, _ = self._network.model.type(value)
-        size = math.prod(dim if isinstance(dim, int) else _ASSUMED_OPEN_DIM for dim in shape or ())
-        return byte_count(dtype, size) * self._network.repeats.get(value, 1) * _BYTE + _CONVERSION
-
-    def _gains(self, tallies: dict[str, dict[Layout, int]]) -> bool:
+    def _gains(self, tallies: dict[_Value, dict[Layout, int]]) -> bool:
         added_cost = added_bytes = 0
         for value, tally in tallies.items():
-            shape, before = self._network.shape(value), self._tally(value)
-            added = len({memory_order(shape, layout) for layout in tally})
-            added -= len({memory_order(shape, layout) for layout in before})
-            added_cost += len(tally) - len(before)
-            if added:
-                added_cost += added * self._weight(value)
-                added_bytes += added * self._network.model.type(value).nbytes
+            if len(tally) > 1 or len(value.tally) > 1:
+                added = value.conversions(tally) - value.conversions(value.tally)
+                added_cost += added * value.weight + len(tally) - len(value.tally)
+                added_bytes += added * value.type.nbytes
         return added_cost < 0 and (self._may_add_bytes or added_bytes <= 0)
 
 
-def _layout_edges(changes: list[_Change], fixed: set[Layout]) -> list[frozenset[int]]:
+def _edges(value: _Value, changes: Collection[_Change]) -> list[tuple[frozenset[int], int]]:
+    """Return a value's share of the hypergraph, for its conversions and for its Reshapes."""
+    vertices, olds, news = zip(*changes, strict=True)
+    if len(value.tally) == 1 and len(set(news)) == 1:  # The usual case, and worth a short cut.
+        pins = frozenset(vertices if len(changes) == len(value.ports) else (KEEP, *vertices))
+        return [(pins, 1 + value.weight * value.conversions((olds[0], news[0])))]
+    fixed = {layout for layout, count in value.tally.items() if count > olds.count(layout)}
+    order = {layout: memory_order(value.shape, layout) for layout in (*value.tally, *news)}
+    edges = _layout_edges(changes, fixed)
+    if len(set(order.values())) == len(order):
+        return [(pins, value.weight + 1) for pins in edges]
+    moving = [_Change(vertex, order[old], order[new]) for vertex, old, new in changes]
+    settled = {order[layout] for layout in fixed} | {old for _, old, new in moving if old == new}
+    conversions = _layout_edges(moving, settled)
+    return [(pins, 1) for pins in edges] + [(pins, value.weight) for pins in conversions]
+
+
+def _layout_edges(changes: Iterable[_Change], fixed: set[Layout]) -> list[frozenset[int]]:
     """Return hyperedges that count a value's layouts, but for a constant.
 
     An old layout is paid for unless all its ports switch, and a new one unless none does. Where
@@ -197,24 +211,3 @@ def _layout_edges(changes: list[_Change], fixed: set[Layout]) -> list[frozenset[
         return [frozenset(*leaving.values())]  # One layout if the ports agree, and else two.
     edges = [frozenset((SWITCH, *vertices)) for vertices in leaving.values()]
     return edges + [frozenset((KEEP, *vertices)) for vertices in arriving.values()]
-
-
-def conversion_reason(offers: Offers, writer: Port, reader: Port) -> str:
-    return f"between {_blamed(offers, writer[0])!r} and {_blamed(offers, reader[0])!r}"
-
-
-def _blamed(offers: Offers, start: Operator) -> Operator:
-    """Return the nearest operator that holds this one in its layout."""
-    network: Network = offers.network
-    near = [start]
-    for operator in near:
-        if operator.is_fixed or operator in offers.refusers or not offers.rules(operator):
-            return operator
-        for port, name in enumerate(operator.values[:_BLAME_DISTANCE]):
-            if len(network.shape(name)) > 1 and name not in network.model.constants:
-                layout = network.layout_at(operator, port)
-                for other in network.ports[network.value(name)][:_BLAME_DISTANCE]:
-                    is_new = len(near) < _BLAME_DISTANCE and other[0] not in near
-                    if is_new and network.layout_at(*other) == layout:
-                        near.append(other[0])
-    return start

@@ -1,7 +1,7 @@
 """Exact minimum cuts of hypergraphs, with weights of any size.
 
-Networks are mostly chains and small diamonds, which safe contractions dissolve. SciPy is loaded
-only for what they leave.
+Networks are mostly chains and small diamonds, which safe contractions dissolve. SciPy is slow to
+load, and is called only when they leave more than a few vertices.
 """
 
 from __future__ import annotations
@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
 KEEP, SWITCH = 0, 1
 _MOST_EDGES_TO_CONTRACT = 24
+_MOST_TO_ENUMERATE = 6
 _CAPACITY_BITS = 29  # SciPy adds capacities to flows in 32 signed bits.
 
 Edges = Mapping[frozenset[int], int]
@@ -22,14 +24,25 @@ Edges = Mapping[frozenset[int], int]
 
 def minimum_cut(edges: Edges) -> set[int]:
     """Return the vertices on SWITCH's side of a cheapest cut between it and KEEP."""
+    if not any(KEEP in pins for pins in edges):
+        return set().union(*edges) - {SWITCH}
     graph = _Hypergraph(edges)
     graph.contract()
     rest = graph.edges()
-    side = maximum_flow_cut(rest) if rest else {SWITCH}
+    free = sorted(set().union(*rest) - {KEEP, SWITCH})
+    side = maximum_flow_cut(rest) if len(free) > _MOST_TO_ENUMERATE else _cheapest_side(rest, free)
     for vertex, leader in reversed(graph.merges):
         if leader in side:
             side.add(vertex)
     return side - {SWITCH}
+
+
+def _cheapest_side(edges: Edges, free: list[int]) -> set[int]:
+    sides = ({SWITCH, *some} for size in range(len(free) + 1) for some in combinations(free, size))
+    return min(
+        sides,
+        key=lambda side: sum(cost for pins, cost in edges.items() if pins & side and pins - side),
+    )
 
 
 @dataclass(slots=True, eq=False)

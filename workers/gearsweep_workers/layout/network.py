@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gearsweep_workers.dtypes import Shape
+from gearsweep_workers.dtypes import UNKNOWN, Shape
 from gearsweep_workers.graph import Graph, Model, Node
 from gearsweep_workers.layout.recipes import Dims, Layout, as_is, inverse
 from gearsweep_workers.layout.rules import UNCHANGED, Plan, Rule
@@ -123,7 +123,7 @@ class Network:
             self.boundary.append(self._add_tie(None, Tie([place])))
 
     def shape(self, name: str) -> Shape:
-        return self.model.type(name).shape or ()
+        return self.model.types.get(name, UNKNOWN).shape or ()
 
     def value(self, name: str) -> str:
         """Return the value whose data a name stands for."""

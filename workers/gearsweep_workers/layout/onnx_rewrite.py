@@ -9,13 +9,13 @@ from typing import Any, Literal
 from gearsweep_workers.builder import Builder
 from gearsweep_workers.dtypes import Shape
 from gearsweep_workers.graph import OUR_DOMAIN, Graph, Model, Node
-from gearsweep_workers.layout.choose import conversion_reason
 from gearsweep_workers.layout.functions import Functions
 from gearsweep_workers.layout.names import format_name
 from gearsweep_workers.layout.network import Network, Operator, Place
 from gearsweep_workers.layout.offers import Offers
 from gearsweep_workers.layout.origins import Origins
 from gearsweep_workers.layout.packing import packed
+from gearsweep_workers.layout.reasons import conversion_reason
 from gearsweep_workers.layout.recipes import (
     NEW_AXIS,
     Layout,

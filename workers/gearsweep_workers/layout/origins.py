@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from gearsweep_workers.layout.names import ND
 from gearsweep_workers.layout.network import Network, Operator
@@ -92,11 +93,13 @@ class Origins:
         return any(dim != 1 and ours != theirs for dim, ours, theirs in dims)
 
 
+@lru_cache(maxsize=1024)
 def _is_complete(axes: Axes) -> bool:
     letters = "".join(axes)
     return len(set(letters)) == len(letters) == len(axes) and "" not in axes
 
 
+@lru_cache(maxsize=1024)
 def _reshaped(axes: Axes, before: Dims, after: Dims) -> Axes | None:
     """Merged axes join their letters; a split gives them back, or gives each part the same one."""
     result = [""] * len(after)

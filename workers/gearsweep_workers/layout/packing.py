@@ -45,7 +45,14 @@ def step_nodes(
 
     def constant(values: Sequence[int]) -> str:
         name = fresh(f"{result}_dims")
-        nodes.append(Node("Constant", (), (name,), {"value": Tensor.of(values, DType.INT64)}))
+        if opset >= 9:
+            nodes.append(Node("Constant", (), (name,), {"value": Tensor.of(values, DType.INT64)}))
+        else:  # Constant holds floats only.
+            floats = fresh(f"{name}_floats")
+            nodes.append(
+                Node("Constant", (), (floats,), {"value": Tensor.of(values, DType.DOUBLE)})
+            )
+            nodes.append(Node("Cast", (floats,), (name,), {"to": int(DType.INT64)}))
         return name
 
     for number, (op, before, after, perm) in enumerate(steps, 1):

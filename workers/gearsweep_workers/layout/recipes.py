@@ -252,7 +252,7 @@ def storage_axes(layout: Layout) -> list[Dims]:
 
 def is_solid(shape: Shape) -> TypeGuard[Dims]:
     """Say whether a shape is static and holds something, so that a recipe can reshape it."""
-    return all(dim.__class__ is int and dim for dim in shape)
+    return {int}.issuperset(map(type, shape)) and 0 not in shape
 
 
 @lru_cache(maxsize=4096)
