@@ -17,14 +17,15 @@ _PARTICULARS = re.compile(
     r"""
       (?P<kept>\b(?:operator|op|op_type|type|domain|attribute|stage)[ :]+'[\w.:]+')
     | (?P<name>(?<!\w)'[^'\n]*'(?!\w) | "[^"\n]*")
-    | (?P<shape>\[[^\[\]]*\])
-    | (?P<path>(?<![\w/]) (?!/[ /]) [\w.~:-]*(?:/+[\w.~:-]*[\w~-])+)
+    | (?P<shape>(?:(?<![^\s(;])[^\s(;\[]+:)? \[[^\[\]]*\])
+    | (?P<value>(?<=--dim\ )[^=]+=\w+)
+    | (?P<path>(?<![\w/.~:-]) [\w.~:-]*(?:/+[\w.~:-]*[\w~-])+)
     | (?P<number>(?<![^\W_]) -?(?:0x[0-9a-f]+|\d+(?:[.,]\d+)*(?:e[-+]?\d+)?) (?![^\W_]))
     """,
     re.VERBOSE,
 )
-_STAND_INS = {"name": "'…'", "shape": "[…]", "path": "…", "number": "N"}
-_REPEATS = re.compile(r"((?:'…'|\[…\]|\w+\[…\]|N)(?: \[…\])?)(?:(?:,| and|, and) \1)+")
+_STAND_INS = {"name": "'…'", "shape": "[…]", "value": "…", "path": "…", "number": "N"}
+_LISTS = re.compile(r"('…' \[…\]|'…'|\b\w+\[…\]|\[…\]|--dim …|\bN\b)(?:[,;]? ?(?:and )?\1)+")
 
 
 @dataclass
@@ -76,4 +77,4 @@ def cause_of(error: str, model: str) -> str:
 @lru_cache(maxsize=4096)
 def _generalised(line: str) -> str:
     line = _PARTICULARS.sub(lambda found: _STAND_INS.get(found.lastgroup or "", found[0]), line)
-    return _REPEATS.sub(r"\1", line)[:_LONGEST_CAUSE]
+    return _LISTS.sub(r"\1", line)[:_LONGEST_CAUSE]

@@ -10,13 +10,18 @@ NO_CAUSE = "same model, settings and libraries"
 _COMPILED_WITH = {"library": ("compiler_version",), "settings": ("soc", "precision_mode")}
 
 
-def changed_libraries(old: Sweep, new: Sweep) -> list[str]:
-    """Name the libraries that both sweeps used, in different versions."""
-    return [
-        f"{name} {old.versions[name]} -> {version}"
+def changed_libraries(old: Sweep, new: Sweep) -> dict[str, tuple[str, str]]:
+    """Return the old and the new version of each library that both sweeps used, if they differ."""
+    return {
+        name: (old.versions[name], version)
         for name, version in sorted(new.versions.items())
         if old.versions.get(name, version) != version
-    ]
+    }
+
+
+def libraries_text(old: Sweep, new: Sweep) -> str:
+    changed = changed_libraries(old, new).items()
+    return ", ".join(f"{name} {before} -> {after}" for name, (before, after) in changed)
 
 
 def differences(old: ModelRecord, new: ModelRecord, libraries: list[str]) -> dict[str, list[str]]:

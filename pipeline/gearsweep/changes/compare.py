@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from gearsweep.changes.causes import cause_text, changed_libraries, changed_settings, differences
 from gearsweep.changes.drift import Drift, drifts
-from gearsweep.changes.growth import GEAR_MEASURES, MODEL_MEASURES, grown
+from gearsweep.changes.growth import GEAR_MEASURES, MODEL_MEASURES, SOURCE_MEASURES, grown
 from gearsweep.changes.kinds import Change, Kind, Thresholds, with_defaults
 from gearsweep.changes.operators import operator_changes
 from gearsweep.changes.records import (
@@ -56,7 +56,7 @@ def compare(old: Sweep, new: Sweep, thresholds: Thresholds) -> list[Change]:
     thresholds = with_defaults(thresholds)
     old_models, new_models = model_records(old), model_records(new)
     old_gears, new_gears = gear_records(old), gear_records(new)
-    libraries = changed_libraries(old, new)
+    libraries = list(changed_libraries(old, new))
 
     changes = [_missing(name) for name in old_models if name not in new_models]
     both = []
@@ -108,7 +108,9 @@ class _Comparison:
     causes: dict[str, list[str]]
     changes: dict[Kind, Change] = field(default_factory=dict)
     growth: dict[str, str] = field(default_factory=dict)
-    outputs_compared: bool = False
+    undone_growth: dict[str, str] = field(default_factory=dict)
+    drift: float | None = None
+    """The furthest that any fingerprint moved, if any was compared."""
     sample: tuple[int, int] | None = None
     """The old and new numbers of the gear whose operators are worth comparing."""
 
@@ -175,7 +177,7 @@ class _Comparison:
         if old.outputs != new.outputs:
             self._note(Kind.OUTPUTS_CHANGED, True, _ports_change(old.outputs, new.outputs), new)
         if drift:
-            self.outputs_compared = True
+            self.drift = max(self.drift or 0, drift.distance)
             if drift.excess > 1:
                 detail = (
                     f"output {drift.output!r} moved by at least {drift.distance:.3g} "
@@ -183,6 +185,7 @@ class _Comparison:
                 )
                 self._note(Kind.OUTPUTS_DRIFTED, True, detail, new)
         growth = grown(old, new, GEAR_MEASURES, thresholds)
+        self.undone_growth = self.undone_growth or grown(old, new, SOURCE_MEASURES, thresholds)
         first_to_grow = growth and not self.growth
         if first_to_grow or (self.causes and not self.sample):
             self.sample = old.gear, new.gear
@@ -222,6 +225,9 @@ class _Comparison:
         if self.growth:
             detail = ", ".join(self.growth.values()) + (f"; {operators}" if operators else "")
             self._note(Kind.GROWTH, True, "").detail = detail
+        elif self.undone_growth:
+            detail = ", ".join(self.undone_growth.values())
+            self._note(Kind.GROWTH, False, f"{detail}, but the gears did not grow")
         if self.new.known_failure and self.new.status == Status.OK:
             if fixed := self.changes.get(Kind.FIXED):
                 fixed.detail = f"now passes, so {_UNLIST}; it {fixed.detail}"
@@ -234,9 +240,11 @@ class _Comparison:
         return list(self.changes.values())
 
     def _outputs_text(self) -> str:
-        if self.outputs_compared:
-            return "its outputs agree"
-        return "its outputs were not compared, which takes verification in both sweeps"
+        if self.drift is None:
+            return "its outputs were not compared, which takes verification in both sweeps"
+        if self.drift:
+            return f"its outputs' fingerprints moved by {self.drift:.2g}, within their tolerance"
+        return "its outputs' fingerprints are the same"
 
 
 def _ports_change(old: str, new: str) -> str:

@@ -25,6 +25,8 @@ GEAR_MEASURES = (
     Measure("compile_bytes", "size", "compiled file", bytes_text),
     Measure("peak_activation_bytes", "memory", "peak activations", bytes_text),
 )
+SOURCE_MEASURES = (Measure("conversions_before", "conversions", "conversions in the source"),)
+"""Growth that is worth knowing of, but is no regression where the layout stage undoes it."""
 MODEL_MEASURES = (
     Measure("output_bytes", "size", "output", bytes_text),
     Measure("compile_bytes", "size", "compiled file", bytes_text),

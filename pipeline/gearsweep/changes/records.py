@@ -47,6 +47,7 @@ class GearRecord(NamedTuple):
     verification_reason: str | None
     nodes: int | None
     conversions: int | None
+    conversions_before: int | None
     dynamic_tensors: int | None
     file_bytes: int | None
     compile_bytes: int | None

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import click
 
+from gearsweep.changes.causes import changed_libraries, libraries_text
 from gearsweep.changes.kinds import Change
 from gearsweep.columns import rows
 from gearsweep.tables import Sweep
@@ -19,6 +20,7 @@ _MARKDOWN_LIMIT = 60_000  # GitHub refuses a comment of more than 65,536 charact
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _WIDEST_COLUMN = 48
 _LONGEST_DETAIL = 400
+_INDENT = " " * 8
 
 
 @dataclass(frozen=True)
@@ -58,28 +60,31 @@ def _kind(change: Change) -> str:
 
 
 def as_table(comparison: Comparison) -> str:
-    header = ("", "CHANGE", "MODEL", "DIFFERS", "DETAIL")
+    header = ("", "CHANGE", "MODEL", "DIFFERS")
     cells = [
         (
-            "FAIL" if change.regression else "note",
-            _kind(change),
-            *map(printable, (change.model, change.cause, _detail(change))),
+            "FAIL" if each.regression else "note",
+            _kind(each),
+            *map(printable, (each.model, each.cause)),
         )
-        for change in comparison.changes
+        for each in comparison.changes
     ]
-    widths = [
-        min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(header, *cells, strict=True)
-    ]
+    columns = zip(header, *cells, strict=True)
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in columns]
 
     def line(row: tuple[str, ...]) -> str:
         return "  ".join(map(str.ljust, row, widths)).rstrip()
 
+    # Details are sentences, which get a line of their own so that they wrap nothing else.
     lines = [click.style(line(header), bold=True)] if cells else []
     for change, row in zip(comparison.changes, cells, strict=True):
         text = line(row)
         lines.append(click.style(text[:4], fg="red" if change.regression else "cyan") + text[4:])
+        lines.append(_INDENT + printable(_detail(change)))
         if change.reproduce and change.regression:
-            lines.append(click.style(f"      $ {printable(change.reproduce)}", dim=True))
+            lines.append(click.style(f"{_INDENT}$ {printable(change.reproduce)}", dim=True))
+    if libraries := libraries_text(comparison.old, comparison.new):
+        lines.append(f"Libraries: {printable(libraries)}")
     return "\n".join([*lines, comparison.summary(), ""])
 
 
@@ -88,6 +93,7 @@ def as_json(comparison: Comparison) -> str:
         "old": comparison.old.location,
         "new": comparison.new.location,
         "complete": comparison.old.complete and comparison.new.complete,
+        "libraries": changed_libraries(comparison.old, comparison.new),
         "regressions": comparison.regressions,
         "changes": [vars(change) for change in comparison.changes],
     }
@@ -96,6 +102,8 @@ def as_json(comparison: Comparison) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     lines = [f"### gearsweep: {comparison.summary()}", ""]
+    if libraries := libraries_text(comparison.old, comparison.new):
+        lines += [f"Libraries: {_markdown_code(libraries)}", ""]
     if comparison.changes:
         lines += ["| Change | Model | Differs | Detail |", "| --- | --- | --- | --- |"]
     length = 0

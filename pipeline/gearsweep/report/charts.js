@@ -40,16 +40,18 @@ function conversionChart(models, open) {
   const title = "Layout conversions";
   if (!found.length) return chart(title, "", noData("No gear has any, before or after."));
   found.sort((a, b) => b.peak - a.peak);
-  const rows = found.slice(0, MOST_BARS).map(({ model, before, after }) =>
-    barRow(
-      modelLink(model.model, open),
-      [bar(before / found[0].peak, "thin faded"), bar(after / found[0].peak, "thin accent")],
-      `${number(before)} → ${number(after)}`,
-    ),
-  );
+  const rows = found
+    .slice(0, MOST_BARS)
+    .map(({ model, before, after }) =>
+      barRow(
+        modelLink(model.model, open),
+        [bar(before / found[0].peak, "thin faded"), bar(after / found[0].peak, "thin accent")],
+        `${number(before)} → ${number(after)}`,
+      ),
+    );
   const total = (side) => number(sum(found.map((each) => each[side])));
   const key = (tone, side) => [h("i", { class: `key ${tone}` }), `${total(side)} ${side} `];
-  return chart(title, [key("faded", "before"), key("accent", "after"), "over all gears"], rows);
+  return chart(title, [key("faded", "before"), key("accent", "after"), "(sums over gears)"], rows);
 }
 
 // Marks get their tooltips when they are pointed at: there may be ten thousand.
@@ -79,8 +81,16 @@ function sizeChart(models, open) {
   const title = "Time against size";
   if (!timed.length) return chart(title, "", noData("No model was timed."));
   const [left, right, top, bottom] = [52, WIDTH - 22, 8, HEIGHT - 20];
-  const x = logScale(timed.map((model) => model.source_bytes), left, right);
-  const y = logScale(timed.map((model) => model.seconds), bottom, top);
+  const x = logScale(
+    timed.map((model) => model.source_bytes),
+    left,
+    right,
+  );
+  const y = logScale(
+    timed.map((model) => model.seconds),
+    bottom,
+    top,
+  );
   const guides = [
     ...x.ticks.flatMap((tick) => [
       svg("line", { x1: x.at(tick), x2: x.at(tick), y1: top, y2: bottom }),
@@ -93,7 +103,12 @@ function sizeChart(models, open) {
   ];
   const r = timed.length > 500 ? 1.8 : 4;
   const dot = (model) =>
-    svg("circle", { class: markTone(model), cx: x.at(model.source_bytes), cy: y.at(model.seconds), r });
+    svg("circle", {
+      class: markTone(model),
+      cx: x.at(model.source_bytes),
+      cy: y.at(model.seconds),
+      r,
+    });
   timed.sort((a, b) => (b.status === "ok") - (a.status === "ok")); // Failures are drawn on top.
   return chart(title, "one dot a model, failures in red", plot(HEIGHT, guides, timed, dot, open));
 }
@@ -110,6 +125,13 @@ function busySpans(models) {
   return { starts: spans, length: end - idle };
 }
 
+function timeTicks(length) {
+  const unit = length > 18000 ? 3600 : length > 300 ? 60 : 1;
+  const power = unit * 10 ** Math.floor(Math.log10(length / unit / 6));
+  const step = power * [1, 2, 5, 10].find((factor) => length / (power * factor) <= 6.01);
+  return Array.from({ length: Math.floor(length / step) + 1 }, (_, index) => index * step);
+}
+
 function timelineChart(models, open) {
   const timed = models.filter((model) => model.started && model.seconds > 0 && model.worker);
   const title = "Workers";
@@ -122,15 +144,14 @@ function timelineChart(models, open) {
   const lane = Math.min(44, bottom / workers.length);
   const top = bottom - lane * workers.length;
   const x = (seconds) => left + (seconds / length) * (right - left);
-  const guides = [0, 1, 2, 3, 4].flatMap((quarter) => {
-    const seconds = (length * quarter) / 4;
-    return [
-      svg("line", { x1: x(seconds), x2: x(seconds), y1: 0, y2: bottom }),
-      label(x(seconds), height - 4, "middle", duration(seconds)),
-    ];
-  });
+  const guides = timeTicks(length).flatMap((seconds) => [
+    svg("line", { x1: x(seconds), x2: x(seconds), y1: 0, y2: bottom }),
+    label(x(seconds), height - 4, "middle", duration(seconds)),
+  ]);
   if (lane >= 11) {
-    guides.push(...workers.map((_, i) => label(left - 8, top + (i + 0.45) * lane + 4, "end", `${i + 1}`)));
+    guides.push(
+      ...workers.map((_, i) => label(left - 8, top + (i + 0.45) * lane + 4, "end", `${i + 1}`)),
+    );
   }
   const block = (model) =>
     svg("rect", {
@@ -140,6 +161,6 @@ function timelineChart(models, open) {
       width: Math.max(0.4, x(model.seconds) - left - 1),
       height: lane * 0.85,
     });
-  const note = `${counted(workers.length, "worker")}, one block a model`;
+  const note = "one row a process, one block a model";
   return chart(title, note, plot(height, guides, timed, block, open));
 }

@@ -24,6 +24,7 @@ const numbers = new Intl.NumberFormat("en");
 const number = (value) => (value == null ? "" : numbers.format(value));
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const words = (name) => name.replaceAll("_", " ");
+const arrows = (text) => text.replaceAll(" -> ", " → ");
 const rounded = (value) => Number(value.toPrecision(3));
 
 function scaled(value, units) {
@@ -39,13 +40,22 @@ const operations = (value) => scaled(value, ["", "k", "M", "G", "T", "P"]);
 function duration(seconds) {
   if (seconds == null) return "";
   if (seconds === 0) return "0";
-  if (seconds < 0.9995) return `${seconds < 0.01 ? +(seconds * 1000).toFixed(1) : Math.round(seconds * 1000)} ms`;
+  if (seconds < 0.9995)
+    return `${seconds < 0.01 ? +(seconds * 1000).toFixed(1) : Math.round(seconds * 1000)} ms`;
   if (seconds < 120) return `${+seconds.toFixed(1)} s`;
-  return seconds < 7200 ? `${rounded(seconds / 60)} min` : `${rounded(seconds / 3600)} h`;
+  return seconds < 7200 ? `${+(seconds / 60).toFixed(1)} min` : `${+(seconds / 3600).toFixed(1)} h`;
 }
 
-const TONES = { ok: "good", passed: "good", failed: "bad", mismatch: "bad", inconclusive: "warn" };
+const TONES = {
+  ok: "good",
+  passed: "good",
+  failed: "bad",
+  mismatch: "bad",
+  inconclusive: "warn",
+  fixed: "good",
+};
 const badge = (text, tone = TONES[text] ?? "plain") => h("span", { class: `badge ${tone}` }, text);
+const changeBadge = ({ kind, regression }) => badge(words(kind), regression ? "bad" : TONES[kind]);
 
 function command(text) {
   if (!text) return null;

@@ -12,7 +12,9 @@ const gearsMost = (model, column) => {
 const workingGears = (model) => model.gears.filter((gear) => gear.status === "ok");
 
 function weakestVerdict(model) {
-  const judged = model.gears.filter((gear) => gear.status === "ok" || gear.verification === "mismatch");
+  const judged = model.gears.filter(
+    (gear) => gear.status === "ok" || gear.verification === "mismatch",
+  );
   return VERDICTS.find((verdict) => judged.some((gear) => gear.verification === verdict));
 }
 
@@ -29,11 +31,19 @@ function gearCount(model) {
   return working === all ? number(all) : `${working} of ${all}`;
 }
 
-const numeric = (title, value, format) =>
-  ({ title, value, numeric: true, show: (model) => format(value(model)) });
+const numeric = (title, value, format) => ({
+  title,
+  value,
+  numeric: true,
+  show: (model) => format(value(model)),
+});
 const MODEL_COLUMNS = [
   { title: "Model", value: (model) => model.rank },
-  { title: "Status", value: (model) => -2 * model.regressed - (model.status !== "ok"), show: statusBadges },
+  {
+    title: "Status",
+    value: (model) => -2 * model.regressed - (model.status !== "ok"),
+    show: statusBadges,
+  },
   {
     title: "Verification",
     value: (model) => (model.verdict ? VERDICTS.indexOf(model.verdict) : null),
@@ -42,7 +52,11 @@ const MODEL_COLUMNS = [
   { title: "Gears", value: (model) => model.gears.length, numeric: true, show: gearCount },
   numeric("Nodes", (model) => gearsMost(model, "nodes"), number),
   numeric("Conversions", (model) => gearsMost(model, "conversions"), number),
-  numeric("Dynamic", (model) => gearsMost(model, "dynamic_tensors"), (count) => number(count || null)),
+  numeric(
+    "Dynamic",
+    (model) => gearsMost(model, "dynamic_tensors"),
+    (count) => number(count || null),
+  ),
   numeric("Size", (model) => model.source_bytes, bytes),
   numeric("Time", (model) => model.seconds, duration),
 ];
@@ -52,7 +66,11 @@ const GEAR_COLUMNS = [
   ["Gear", "", (gear) => `${gear.gear}`],
   ["Inputs", "ports", (gear) => ports(gear.inputs)],
   ["Outputs", "ports", (gear) => ports(gear.outputs)],
-  ["Result", "", (gear) => (gear.error_kind ? badge(words(gear.error_kind), "bad") : badge(gear.verification))],
+  [
+    "Result",
+    "",
+    (gear) => (gear.error_kind ? badge(words(gear.error_kind), "bad") : badge(gear.verification)),
+  ],
   ["Largest error", "numeric", (gear) => `${gear.max_error ?? ""}`],
   ["Nodes", "numeric", (gear) => number(gear.nodes)],
   ["Conversions", "numeric", conversionsText],
@@ -61,18 +79,26 @@ const GEAR_COLUMNS = [
 ];
 
 function conversionsText({ conversions_before: before, conversions: after }) {
-  return before == null || before === after ? number(after) : `${number(before)} → ${number(after)}`;
+  return before == null || before === after
+    ? number(after)
+    : `${number(before)} → ${number(after)}`;
 }
 
-const paragraphs = (tone, texts) => texts.filter(Boolean).map((text) => h("p", { class: tone }, text));
+const paragraphs = (tone, texts) =>
+  texts.filter(Boolean).map((text) => h("p", { class: tone }, text));
 
 function gearRows(gear) {
   const cells = GEAR_COLUMNS.map(([, kind, show]) => h("td", { class: kind }, show(gear)));
-  const dynamic = gear.dynamic_tensors && `${counted(gear.dynamic_tensors, "tensor")} stayed dynamic`;
+  const dynamic =
+    gear.dynamic_tensors && `${counted(gear.dynamic_tensors, "tensor")} stayed dynamic`;
   const causes = gear.dynamic_causes.length ? `: ${gear.dynamic_causes.join("; ")}` : "";
-  const notes = [!gear.error && gear.verification_reason, dynamic && dynamic + causes, ...gear.notes];
+  const notes = [
+    !gear.error && gear.verification_reason,
+    dynamic && dynamic + causes,
+    ...gear.notes,
+  ];
   const remarks = [...paragraphs("error", [gear.error]), ...paragraphs("note", notes)];
-  const remark = h("td", { colspan: cells.length - 1 }, remarks, command(gear.reproduce));
+  const remark = h("td", { colspan: cells.length - 1 }, remarks);
   return [h("tr", {}, cells), remarks.length > 0 && h("tr", { class: "remarks" }, h("td"), remark)];
 }
 
@@ -94,23 +120,48 @@ function modelDetails(model, stages) {
   const gearsSayWhy = model.gears.some((gear) => gear.error);
   const head = GEAR_COLUMNS.map(([title, kind]) => h("th", { class: kind }, title));
   return [
-    h("dl", {}, facts.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
-    !gearsSayWhy && [...paragraphs("error", [model.error]), command(model.reproduce)],
+    h(
+      "dl",
+      {},
+      facts.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+    ),
+    model.changes.map((change) =>
+      h("p", { class: "change" }, changeBadge(change), arrows(change.detail)),
+    ),
+    paragraphs("error", [!gearsSayWhy && model.error]),
     paragraphs("note", model.notes),
+    command(model.reproduce),
     model.gears.length > 0 &&
-      h("table", { class: "gears" }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, model.gears.map(gearRows))),
+      h(
+        "table",
+        { class: "gears" },
+        h("thead", {}, h("tr", {}, head)),
+        h("tbody", {}, model.gears.map(gearRows)),
+      ),
   ];
 }
 
 function searchText(model) {
   const gears = model.gears.flatMap((gear) => [gear.error, gear.verification, gear.inputs]);
-  const flags = [model.regressed && "regression", model.known_failure && "known"];
-  const own = [model.model, model.status, model.error_kind, words(model.error_kind ?? ""), model.error];
+  const flags = [
+    model.regressed && "regression",
+    model.known_failure && "known",
+    ...model.changes.map(({ kind }) => words(kind)),
+  ];
+  const own = [
+    model.model,
+    model.status,
+    model.error_kind,
+    words(model.error_kind ?? ""),
+    model.error,
+  ];
   return [...own, model.format, ...flags, ...gears].filter(Boolean).join("\n").toLowerCase();
 }
 
 function modelTable(models, stages) {
-  models.toSorted((a, b) => NAME_ORDER.compare(a.model, b.model)).forEach((model, rank) => (model.rank = rank));
+  models
+    .toSorted((a, b) => NAME_ORDER.compare(a.model, b.model))
+    .forEach((model, rank) => (model.rank = rank));
   const byName = new Map(models.map((model) => [model.model, model]));
   const opened = new Set();
   let [sortColumn, direction] = [MODEL_COLUMNS[1], 1];
@@ -135,12 +186,18 @@ function modelTable(models, stages) {
 
   function refresh() {
     const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const matches = (model) => terms.every((term) => (model.text ??= searchText(model)).includes(term));
+    const matches = (model) =>
+      terms.every((term) => (model.text ??= searchText(model)).includes(term));
     const keyed = (only ?? models.filter(matches)).map((model) => [sortColumn.value(model), model]);
-    keyed.sort(([a, first], [b, second]) =>
-      (a == null) - (b == null) || direction * (a - b) || first.rank - second.rank);
+    keyed.sort(
+      ([a, first], [b, second]) =>
+        (a == null) - (b == null) || direction * (a - b) || first.rank - second.rank,
+    );
     list.show(keyed.map(([, model]) => model));
-    count.textContent = keyed.length < models.length ? `${number(keyed.length)} of ${counted(models.length, "model")}` : "";
+    count.textContent =
+      keyed.length < models.length
+        ? `${number(keyed.length)} of ${counted(models.length, "model")}`
+        : "";
     reset.hidden = !count.textContent;
     MODEL_COLUMNS.forEach((column, i) => {
       const order = direction > 0 ? "ascending" : "descending";
@@ -167,14 +224,23 @@ function modelTable(models, stages) {
   const oninput = () => pick(null, search.value);
   const search = h("input", { type: "search", placeholder, "aria-label": placeholder, oninput });
   const head = MODEL_COLUMNS.map((column) =>
-    h("th", { class: column.numeric && "numeric", onclick: () => sortBy(column) }, h("button", {}, column.title)),
+    h(
+      "th",
+      { class: column.numeric && "numeric", onclick: () => sortBy(column) },
+      h("button", {}, column.title),
+    ),
   );
   const element = section(
     "models",
     "Models",
     "nodes, conversions and dynamic tensors are the most in any gear",
     h("div", { class: "tools" }, search, count, reset),
-    h("div", { class: "card scroll" }, h("table", {}, h("thead", {}, h("tr", {}, head)), body), list.button),
+    h(
+      "div",
+      { class: "card scroll" },
+      h("table", {}, h("thead", {}, h("tr", {}, head)), body),
+      list.button,
+    ),
   );
   refresh();
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from gearsweep.changes.causes import libraries_text
+from gearsweep.changes.compare import compare
 from gearsweep.changes.kinds import Thresholds
 from gearsweep.columns import ports_text, rows
 from gearsweep.failures import failure_groups
@@ -17,9 +19,10 @@ from gearsweep.tables import Sweep
 from gearsweep_workers import stores
 
 _SCRIPTS = ("elements.js", "charts.js", "models.js", "page.js")
-_OUTCOME = ("model", "status", "error_kind", "error", "reproduce", "notes")
+_OUTCOME = ("model", "status", "error_kind", "error", "notes")
 _MODEL_COLUMNS = (
     *_OUTCOME,
+    "reproduce",
     "known_failure",
     "format",
     "gear_type",
@@ -69,18 +72,18 @@ def write_report(
         "failures": [vars(group) for group in failure_groups(sweep)],
     }
     if baseline:
-        from gearsweep.changes.compare import compare  # A plain run is spared the import.
-
-        changes = compare(baseline, sweep, thresholds or {})
-        data["baseline"] = {"name": _name(baseline), "changes": [vars(each) for each in changes]}
+        data["baseline"] = {
+            "name": _name(baseline),
+            "libraries": libraries_text(baseline, sweep),
+            "changes": [vars(change) for change in compare(baseline, sweep, thresholds or {})],
+        }
     location = f"{sweep.location}/report.html"
     stores.write_bytes(location, _page(data).encode())
     return location
 
 
 def _name(sweep: Sweep) -> str:
-    """Return the folder's own name: a page is passed around, and a URL may hold a secret."""
-    return sweep.location.rpartition("/")[2].partition("?")[0]
+    return sweep.location.rpartition("/")[2]
 
 
 def _columns(table: pa.Table, names: tuple[str, ...]) -> dict[str, list[Any]]:

@@ -251,7 +251,8 @@ def _fixed_batches(
     """Find the batch of a model that fixes it: the batch axes that are as long as the first."""
     if not batched:
         raise InvalidGear(
-            f"dynamic_batch_size finds no batch axis in {pattern.summary()}: give --input_shape"
+            "dynamic_batch_size needs an input with a batch axis, and the model has "
+            f"{pattern.summary()}: ask for no gears of it, or mend batch_axes"
         )
     for each, axis in batched:
         if not isinstance(each.declared(axis), int):
