@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ge.building import branching, data, emitted, graph, model, numbers, om, op, opened, port, sink
+from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge import summary
 from gearsweep_workers.ge.attributes import read_attrs
@@ -114,3 +115,14 @@ def test_long_strings_are_read_in_memory_in_step_with_their_size(emit, tmp_path)
     assert peak < 25 * path.stat().st_size
     assert read.constants["w"].raw() == numbers(50_000)
     assert read.graph.nodes[-1].attrs == {"one": long, "many": ("a", long)}
+
+
+def test_an_input_with_no_edge_and_no_descriptor_is_absent():
+    dump = encode(model(graph("g", data("x"), op("n", "Op", ["x:0", "", "x:0"]))), 3)
+    ports = op_record(read_model(decode(dump)).graph.nodes[0]).inputs
+    assert [each.is_absent for each in ports] == [False, True, False]
+
+
+def test_a_dump_that_ends_before_its_graph_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="holds no graph"):
+        opened(tmp_path / "m.pbtxt", b'ir_version: 6\nproducer_name: "GE"\n')

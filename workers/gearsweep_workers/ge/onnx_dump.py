@@ -77,6 +77,7 @@ def _value_info(op: ir.OpDef) -> ValueInfoProto:
     info = ValueInfoProto(name=text(op.name))
     for port in op.output_desc:
         info.type.tensor_type.elem_type = enums.to_onnx(port.dtype)
+        info.type.tensor_type.shape.SetInParent()
         for dim in port.shape.dim:
             info.type.tensor_type.shape.dim.add(dim_value=dim)
     return info

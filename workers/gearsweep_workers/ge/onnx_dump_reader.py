@@ -14,7 +14,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge import ir_pb2 as ir
-from gearsweep_workers.ge.descriptors import UNKNOWN_RANK, int_list, int_rows
+from gearsweep_workers.ge.descriptors import ABSENT, UNKNOWN_RANK, int_list, int_rows
 from gearsweep_workers.ge.entries import Entries, put, text
 from gearsweep_workers.ge.onnx_dump import (
     OP_NAME_LISTS,
@@ -47,6 +47,8 @@ _Values = dict[str, ir.AttrDef]
 
 
 def decode(dump: ModelProto) -> ir.ModelDef:
+    if not dump.HasField("graph"):
+        raise BadInput("the dump is truncated: it holds no graph")
     model = ir.ModelDef()
     graphs = [dump.graph]
     for graph in graphs:
@@ -110,7 +112,11 @@ def _read_op(node: NodeProto, used_outputs: int, op: ir.OpDef) -> None:
         if count > len(ports) + len(node.input) + len(node.output) + MAX_UNLISTED_PORTS:
             raise ValueError(f"it claims {count} {side}s")
         for index in range(count):
-            ports.get((side, index), _Port()).write(descriptors.add())
+            is_connected = side == "output" or any(data_edges[index : index + 1])
+            if is_connected or (side, index) in ports:
+                ports.get((side, index), _Port()).write(descriptors.add())
+            else:  # Older dumps do not describe an optional input that is left out.
+                ABSENT.write(descriptors.add())
 
 
 def _set_field(op: ir.OpDef, name: str, value: ir.AttrDef) -> bool:
