@@ -13,7 +13,7 @@ from gearsweep_workers.layout.recipes import Dims, Layout, as_is, inverse
 from gearsweep_workers.layout.rules import UNCHANGED, Plan, Rule
 from gearsweep_workers.layout.target import Roles
 
-ASSUMED_TRIPS = 16
+ASSUMED_TRIPS = 1024  # More than an open dim counts for, so a stacked result is converted outside.
 
 
 class Place(NamedTuple):
