@@ -170,7 +170,7 @@ class _Conversion:
 
         with stage("write", row.gear, laid.model):
             self._result.ops += measure(laid.model, row, laid.port_formats)
-            row.flops = flops(gear.model)
+            row.flops = flops(gear.standard)
             path = self._writer.write(laid.model, stem)
 
         row.verification_reason = "turned off"

@@ -37,10 +37,11 @@ def open_source(path: Path, side_files: SideFiles) -> Source:
 
         return OnnxSource(path, side_files)
 
-    from gearsweep_workers.ge.om_source import OmSource
-    from gearsweep_workers.ge.source import GeSource
+    from gearsweep_workers.ge_gears.source import ContainerSource, GraphSource
 
-    return OmSource(path, side_files) if kind == "om" else GeSource(path, side_files, kind)
+    if kind == "om":
+        return ContainerSource(path, side_files)
+    return GraphSource(path, side_files, kind)
 
 
 def _ge_kind(path: Path) -> Kind | None:

@@ -66,6 +66,12 @@ class Source(ABC):
         """Return the untouched source in a form that runs, made in a scratch folder if need be."""
         raise Unsupported(f"a {self.format} file cannot be run")
 
-    def runnable_gear(self, path: Path, model: Model, new_folder: Callable[[], Path]) -> Runnable:
-        """Return the same for a file that this source's writer made of a model."""
+    def runnable_reference(self, gear: Gear, new_folder: Callable[[], Path]) -> Runnable:
+        """Return the same for one gear. It serves every gear that has the same `reference`."""
+        return self.runnable(new_folder)
+
+    def runnable_gear(
+        self, path: Path, model: Model, gear: Gear, new_folder: Callable[[], Path]
+    ) -> Runnable:
+        """Return the same for a file that this source's writer made, of or with a gear."""
         return Runnable(path, model)

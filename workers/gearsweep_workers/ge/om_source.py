@@ -98,7 +98,7 @@ class OmSource(GeSource):
 
     def compiled_gears(self) -> list[Model] | None:
         if self.file.container.is_graph_only:
-            return None
+            return super().compiled_gears()
         return self._gears
 
     @cached_property

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import compression, onnx_dump_reader
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.output import GeWriter
@@ -76,8 +75,6 @@ class GeSource(Source):
 
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
         emit = options.emit or self.format
-        if emit == "onnx":
-            raise Unsupported("a GE graph cannot be written as ONNX: use another --emit")
         self._writer = _SourceWriter(self, folder, emit, options)
         return self._writer
 

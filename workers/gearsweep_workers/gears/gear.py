@@ -20,6 +20,13 @@ class Batching:
     axes: Mapping[str, int]
     """For each value that is its samples end to end, the axis along which they lie."""
 
+    def at_source_size(self, shapes: InputShapes) -> InputShapes:
+        own = dict(shapes)
+        for name, axis in self.axes.items():
+            shape = shapes[name] or ()
+            own[name] = (*shape[:axis], self.source_size, *shape[axis + 1 :])
+        return own
+
 
 @dataclass(frozen=True)
 class Gear:
@@ -28,3 +35,13 @@ class Gear:
     batching: Batching | None = None
     changed_dims: list[str] = field(default_factory=list)
     """The other fixed dims that were changed, which put the gear beyond its source's reach."""
+    lowered: Model | None = None
+    """The gear in ONNX operators, where `model` is in another format's."""
+    reference: Model | None = None
+    """What to check it against, where the source runs only once it is lowered for given shapes."""
+    caveat: str | None = None
+    """What to say beside the verdict."""
+
+    @property
+    def standard(self) -> Model:
+        return self.lowered or self.model

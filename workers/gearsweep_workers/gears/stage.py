@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from gearsweep_workers.dtypes import Dim, shape_text
@@ -27,11 +28,13 @@ class _Change(NamedTuple):
 
 
 class GearMaker:
+    """Decides how each gear is made. A format with other operators overrides the two ways."""
+
     def __init__(self, source: Model, options: ModelOptions) -> None:
         self._source = source
         self._options = options
         self._memo = Memo.of(source)
-        self._at_source_batch: dict[object, tuple[Model, list[str]]] = {}
+        self._at_source_batch: dict[object, Gear] = {}
         ports = (*source.graph.inputs, *source.graph.outputs)
         for key, names in (("batch_axes", options.batch_axes), ("values", options.values)):
             for name in set(names).difference(ports):
@@ -48,31 +51,27 @@ class GearMaker:
                 "batch, name it in `batch_axes`; or set `change_fixed_dims = true` for this model"
             )
         try:
-            model, notes = self._static(shapes, batching)
-            if batching:
-                # Loaded here because most sweeps never rebatch.
-                from gearsweep_workers.gears.rebatch.transform import rebatch
-
-                model, batching = rebatch(model, batching, self._options.batch_axes)
-                model = Specialiser(model, self._memo).specialise(shapes)
+            gear = self.rebatched(shapes, batching) if batching else self.specialised(shapes)
         except InvalidGear as error:
             asked = "; ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
             raise InvalidGear(f"{error} (in the gear {asked})") from None
-        return Gear(model, notes, batching, list(map(str, others)))
+        return replace(gear, changed_dims=list(map(str, others)))
 
-    def _static(self, shapes: InputShapes, batching: Batching | None) -> tuple[Model, list[str]]:
-        """Specialise the source, at its own batch size if it is to be rebatched."""
-        if batching is None:
-            specialiser = Specialiser(self._source, self._memo)
-            return specialiser.specialise(shapes), list(specialiser.notes.values())
-        own = dict(shapes)
-        for name, axis in batching.axes.items():
-            shape = shapes[name] or ()
-            own[name] = (*shape[:axis], batching.source_size, *shape[axis + 1 :])
+    def specialised(self, shapes: InputShapes) -> Gear:
+        specialiser = Specialiser(self._source, self._memo)
+        return Gear(specialiser.specialise(shapes), list(specialiser.notes.values()))
+
+    def rebatched(self, shapes: InputShapes, batching: Batching) -> Gear:
+        # Loaded here because most sweeps never rebatch.
+        from gearsweep_workers.gears.rebatch.transform import rebatch
+
+        own = batching.at_source_size(shapes)
         key = tuple(own.values())
         if key not in self._at_source_batch:
-            self._at_source_batch = {key: self._static(own, None)}
-        return self._at_source_batch[key]
+            self._at_source_batch = {key: self.specialised(own)}
+        gear = self._at_source_batch[key]
+        model, batching = rebatch(gear.model, batching, self._options.batch_axes)
+        return Gear(Specialiser(model, self._memo).specialise(shapes), gear.notes, batching)
 
     def _changes(self, shapes: InputShapes) -> Iterator[_Change]:
         for name, shape in shapes.items():

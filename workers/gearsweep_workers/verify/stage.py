@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import mkdtemp
 
 from gearsweep_workers.errors import Mismatch, Unsupported
 from gearsweep_workers.gears.gear import Gear
@@ -36,6 +37,7 @@ class VerifyStage:
         self._scratch = scratch
         self._threads = threads
         self._test_data = test_data
+        self._verifiers: dict[Model | None, Verifier] = {}
 
     def check_gear(self, path: Path, gear: Gear, laid: LayoutResult, row: GearRow) -> None:
         try:
@@ -44,7 +46,9 @@ class VerifyStage:
             row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
             stage = self._first_wrong_stage(gear, laid)
             raise Mismatch(f"after the {stage} stage, {error}") from None
-        row.verification, row.verification_reason = finding.verdict, finding.reason
+        caveat = None if finding.verdict == Verdict.SKIPPED else gear.caveat
+        row.verification = finding.verdict
+        row.verification_reason = "; ".join(filter(None, (finding.reason, caveat))) or None
         row.max_error, row.fingerprints = finding.max_error, finding.fingerprints
 
     def check_merged(
@@ -59,33 +63,38 @@ class VerifyStage:
                 raise Mismatch(f"after the merge stage, at gear {index}, {error}") from None
         row.merged_verification = min(verdicts, key=_WEAKEST_FIRST.index)
 
-    def _new_folder(self) -> Path:
-        self._scratch.mkdir(exist_ok=True)
-        return Path(mkdtemp(dir=self._scratch))
+    def _emptied(self, name: str) -> Path:
+        """Return a scratch folder, without what the last gear left in it."""
+        folder = self._scratch / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        return folder
 
-    @cached_property
-    def _verifier(self) -> Verifier:
-        source = self._source.runnable(self._new_folder)
-        return Verifier(
-            source,
-            self._options,
-            self._plan.ranges,
-            threads=self._threads,
-            test_data=self._test_data,
-        )
+    def _verifier(self, gear: Gear) -> Verifier:
+        if gear.reference not in self._verifiers:
+            self._verifiers.clear()
+            self._verifiers[gear.reference] = Verifier(
+                self._source.runnable_reference(gear, partial(self._emptied, "source")),
+                self._options,
+                self._plan.ranges,
+                threads=self._threads,
+                test_data=self._test_data,
+            )
+        return self._verifiers[gear.reference]
 
     def _check(self, path: Path, model: Model, gear: Gear, laid: LayoutResult | None) -> Finding:
         try:
-            verifier = self._verifier
-            written = self._source.runnable_gear(path, model, self._new_folder)
+            verifier = self._verifier(gear)
+            written = self._source.runnable_gear(path, model, gear, partial(self._emptied, "gear"))
         except Unsupported as error:
             return Finding(Verdict.SKIPPED, str(error))
-        return verifier.check(Trial(written, gear, laid.port_perms if laid else {}))
+        standard = replace(gear, model=gear.standard)
+        return verifier.check(Trial(written, standard, laid.port_perms if laid else {}))
 
     def _first_wrong_stage(self, gear: Gear, laid: LayoutResult) -> str:
         if laid.model is gear.model:
             return "gears"
-        path = self._source.writer(self._new_folder(), self._options).write(gear.model, "gear")
+        path = self._source.writer(self._emptied("stage"), self._options).write(gear.model, "gear")
         try:
             self._check(path, gear.model, gear, None)
         except Mismatch:

@@ -1,0 +1,71 @@
+"""Making and changing GE operators and graphs, with their side records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gearsweep_workers.ge.descriptors import Descriptor
+from gearsweep_workers.ge.records import OpRecord, op_record
+from gearsweep_workers.ge_gears.table import OPERATORS, recovered
+from gearsweep_workers.graph import EMPTY, GE_DOMAIN, Graph, Model, Names, Node
+from gearsweep_workers.graph_edits import defined_names
+from gearsweep_workers.signatures import Arity, Formal
+
+
+def value_names(model: Model) -> Names:
+    return Names([*model.types, *model.constants, *defined_names(model.graph)])
+
+
+def new_op(
+    op: str,
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    attrs: Mapping[str, Any] = EMPTY,
+    graphs: Mapping[str, Graph] = EMPTY,
+    record: OpRecord | None = None,
+) -> Node:
+    """Make an operator of the table, with the names of its ports, by which GE finds them."""
+    node = recovered(Node(op, (*inputs,), (*outputs,), attrs, name, GE_DOMAIN, graphs, "", record))
+    signature, named = OPERATORS[op].signature, {}
+    for stem, formals, values in (
+        ("_input_name", signature.inputs, node.inputs),
+        ("_output_name", signature.outputs, node.outputs),
+    ):
+        ports = sorted((port, at) for at, port in enumerate(_port_names(formals, len(values))))
+        named[f"{stem}_key"], named[f"{stem}_value"] = (
+            zip(*ports, strict=True) if ports else ((), ())
+        )
+    return node.replace(attrs={**node.attrs, **named})
+
+
+def _port_names(formals: Sequence[Formal], count: int) -> Iterable[str]:
+    for formal in formals:
+        if formal.arity is Arity.DYNAMIC:
+            yield from (f"{formal.name}{number}" for number in range(count - len(formals) + 1))
+        else:
+            yield formal.name
+
+
+def data_op(name: str, value: str, port: Descriptor, attrs: Mapping[str, Any]) -> Node:
+    return Node("Data", ("",), (value,), attrs, name, GE_DOMAIN, origin=OpRecord((port,), (port,)))
+
+
+def changed(
+    node: Node, name: str | None = None, attrs: Mapping[str, Any] = EMPTY, **record: Any
+) -> Node:
+    """Return an operator with another name, more attributes or other fields in its record."""
+    copy = node.replace(attrs={**node.attrs, **attrs} if attrs else None)
+    copy.name, copy.origin = name or node.name, replace(op_record(node), **record)
+    return copy
+
+
+def with_nodes_mapped(graph: Graph, rewrite: Callable[[Node], Node]) -> Graph:
+    """Apply a function to the nodes at every depth."""
+    nodes = []
+    for node in graph.nodes:
+        graphs = {slot: with_nodes_mapped(body, rewrite) for slot, body in node.graphs.items()}
+        nodes.append(rewrite(node.replace(graphs=graphs) if graphs else node))
+    return replace(graph, nodes=nodes)

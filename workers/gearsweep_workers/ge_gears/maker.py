@@ -1,0 +1,99 @@
+"""Making one gear of a GE graph, as a GE graph or as ONNX."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gearsweep_workers.errors import InvalidGear, Unsupported
+from gearsweep_workers.ge.descriptors import Descriptor
+from gearsweep_workers.ge.records import op_record
+from gearsweep_workers.ge_gears import storage
+from gearsweep_workers.ge_gears.edits import with_nodes_mapped
+from gearsweep_workers.ge_gears.lowering import Lowering, check_runnable, lowerable
+from gearsweep_workers.ge_gears.rebatch import Follower, cannot_follow
+from gearsweep_workers.ge_gears.stand_ins import StandIns
+from gearsweep_workers.ge_gears.table import recovered
+from gearsweep_workers.gears.gear import Batching, Gear, InputShapes
+from gearsweep_workers.gears.rebatch.transform import rebatch
+from gearsweep_workers.gears.specialise import Specialiser
+from gearsweep_workers.gears.stage import GearMaker
+from gearsweep_workers.graph import Graph, Model
+from gearsweep_workers.options import ModelOptions
+
+
+class GeGearMaker(GearMaker):
+    def __init__(self, source: Model, options: ModelOptions) -> None:
+        for fault in storage.disagreements(source):
+            raise Unsupported(
+                f"{fault}, as in a dump from the middle of GE's layout passes: "
+                "start from an earlier one"
+            )
+        graph = with_nodes_mapped(source.graph, recovered)
+        self._ge = replace(source, graph=replace(graph, outputs=graph.outputs or _ends(graph)))
+        self._as_onnx = options.emit == "onnx"
+        self.stand_ins = StandIns(self._ge)
+        if self._as_onnx and self.stand_ins:
+            raise Unsupported(
+                f"the file leaves out {len(self.stand_ins)} weights, so it cannot become ONNX: "
+                "use an .air, or a dump that was made with DUMP_GE_GRAPH=1"
+            )
+        super().__init__(lowerable(self._ge, self.stand_ins), options)
+        self._at_own_batch: dict[object, tuple[Lowering, Model]] = {}
+
+    def specialised(self, shapes: InputShapes) -> Gear:
+        lowering, lowered = self._lowered(self._source, shapes)
+        return self._gear(self._ge, lowering, lowered, reference=lowered)
+
+    def rebatched(self, shapes: InputShapes, batching: Batching) -> Gear:
+        own = batching.at_source_size(shapes)
+        key = tuple(own.values())
+        if key not in self._at_own_batch:
+            self._at_own_batch = {key: self._lowered(self._source, own)}
+        lowering, before = self._at_own_batch[key]
+        after, batching = rebatch(before, batching, self._options.batch_axes)
+        ports = storage.producers(self._ge.graph)
+        lowered = Specialiser(after, self._memo).specialise(
+            {
+                name: storage.stored_shape(ports.get(name, Descriptor()), shapes[name])
+                for name in shapes
+            }
+        )
+        if self._as_onnx:
+            return replace(self._gear(self._ge, lowering, lowered, before), batching=batching)
+
+        follower = Follower(self._ge, lowering, before, after, lowered.types, batching)
+        model = follower.model()
+        try:
+            again, followed = self._lowered(lowerable(model, self.stand_ins), shapes)
+        except InvalidGear as error:
+            raise cannot_follow(f"an operator ({error})") from None
+        for name, found in again.found.items():
+            if name in lowering.found and (follower.new_type(name) or found) != found:
+                raise cannot_follow(repr(name))
+        return replace(self._gear(model, again, followed, before), batching=batching)
+
+    def _lowered(self, source: Model, shapes: InputShapes) -> tuple[Lowering, Model]:
+        lowering = Lowering(source, self._memo, types_dead_branches=not self._as_onnx)
+        return lowering, lowering.lower(shapes, self._ge.graph.outputs)
+
+    def _gear(self, model: Model, lowering: Lowering, lowered: Model, reference: Model) -> Gear:
+        notes = list(lowering.notes.values())
+        if self._as_onnx:
+            check_runnable(lowered)
+            return Gear(lowered, notes, reference=reference)
+        caveat = f"with seeded stand-ins for {len(self.stand_ins)} weights that the file leaves out"
+        return Gear(
+            replace(model, types=model.types | lowering.found),
+            notes,
+            lowered=lowered,
+            reference=reference,
+            caveat=caveat if self.stand_ins else None,
+        )
+
+
+def _ends(graph: Graph) -> tuple[str, ...]:
+    """A graph that lists no outputs has, as in GE, those of the operators that nothing follows."""
+    read = {name for node in graph.nodes for name in node.inputs}
+    waited_for = {name for node in graph.nodes for name in op_record(node).controls}
+    last = (n for n in graph.nodes if read.isdisjoint(n.outputs) and n.name not in waited_for)
+    return tuple(name for node in last for name in node.outputs)

@@ -1,0 +1,136 @@
+"""Pools."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.ge_gears.call import Call
+from gearsweep_workers.ge_gears.row import REQUIRED, Meaning, NamedBy, Operator, row
+from gearsweep_workers.ge_gears.table import windows
+
+
+def _slide(call: Call, op: str, **more: Any) -> str:
+    image = call.to_onnx_image(call.x)
+    if call.get("global_pooling"):
+        return call.from_onnx_image(call.op(f"Global{op}", image))
+    kernel, strides = call.spatial("ksize"), call.spatial("strides")
+    span = windows.spans(kernel, more.get("dilations", [1] * len(kernel)))
+    more |= windows.padding(call, image, span, strides)
+    ceil_mode = int(bool(call.get("ceil_mode")) and not windows.padding_mode(call))
+    result = call.op(op, image, kernel_shape=kernel, strides=strides, ceil_mode=ceil_mode, **more)
+    return call.from_onnx_image(result)
+
+
+def _max(call: Call) -> str:
+    dilations = {"dilations": call.spatial("dilation")} if call.get("dilation") else {}
+    return _slide(call, "MaxPool", **dilations)
+
+
+def _average(call: Call) -> str:
+    divisor = call.get("divisor_override")
+    if not divisor:
+        counts_pads = call.get("count_include_pad", not call.get("exclusive", True))
+        return _slide(call, "AveragePool", count_include_pad=int(counts_pads))
+    if call["ceil_mode"] or call.get("global_pooling"):
+        raise Unsupported("it has a divisor_override and windows that ksize does not give")
+    mean = _slide(call, "AveragePool", count_include_pad=1)
+    return call.affine(mean, math.prod(call.spatial("ksize")) / divisor)
+
+
+def _caffe(call: Call) -> str:
+    """Caffe counts padding in a mean, and rounds up where `ceil_mode` is 0."""
+    image, op = call.to_onnx_image(call.x), ("MaxPool", "AveragePool")[call["mode"]]
+    if call["global_pooling"]:
+        return call.from_onnx_image(call.op(f"Global{op}", image))
+    if set(call["dilation"]) != {1}:
+        raise Unsupported("its window is dilated")
+    result = call.op(
+        op,
+        image,
+        kernel_shape=call.spatial("window"),
+        strides=call.spatial("stride"),
+        pads=windows.listed_pads(call, "pad"),
+        ceil_mode=int(not call["ceil_mode"]),
+        **({"count_include_pad": 1} if call["mode"] else {}),
+    )
+    return call.from_onnx_image(result)
+
+
+def _adaptive_average(call: Call) -> str:
+    image = call.to_onnx_image(call.x)
+    if call.spatial("output_size") == [1, 1]:
+        return call.from_onnx_image(call.op("GlobalAveragePool", image))
+    pairs = list(zip(call.dims(image, slice(2, None)), call.spatial("output_size"), strict=True))
+    if any(size % count for size, count in pairs):
+        raise Unsupported("its output_size does not divide its input, so its windows are uneven")
+    kernel = [size // count for size, count in pairs]
+    return call.from_onnx_image(call.op("AveragePool", image, kernel_shape=kernel, strides=kernel))
+
+
+def _pool(name: str, meaning: Meaning, **attrs: Any) -> Operator:
+    attrs = {"ksize": REQUIRED, "strides": REQUIRED} | attrs
+    return row(name, "x -> y", meaning, None, NamedBy.ATTRIBUTE, **attrs)
+
+
+_TENSORFLOW = {"padding": REQUIRED, "data_format": "NHWC"}
+_CALCULATED = {
+    "padding_mode": "CALCULATED",
+    "pads": (0, 0, 0, 0),
+    "data_format": "NCHW",
+    "global_pooling": False,
+    "ceil_mode": False,
+}
+
+ROWS = (
+    _pool("MaxPool", _max, **_TENSORFLOW),
+    *row(
+        "MaxPoolV2", "x ksize strides -> y", _max, None, NamedBy.ATTRIBUTE, **_TENSORFLOW
+    ).and_d_form("ksize strides", "MaxPoolExt2"),
+    _pool("MaxPoolV3", _max, **_CALCULATED),
+    _pool(
+        "MaxPool3D",
+        _max,
+        padding=REQUIRED,
+        pads=(0,) * 6,
+        dilation=(1,) * 5,
+        ceil_mode=0,
+        data_format="NDHWC",
+    ),
+    _pool("AvgPool", _average, **_TENSORFLOW),
+    _pool("AvgPoolV2", _average, **_CALCULATED, exclusive=True, divisor_override=0),
+    _pool(
+        "AvgPool3D",
+        _average,
+        pads=REQUIRED,
+        ceil_mode=False,
+        count_include_pad=True,
+        divisor_override=0,
+        data_format="NDHWC",
+    ),
+    row(
+        "Pooling",
+        "x -> y",
+        _caffe,
+        None,
+        NamedBy.DESCRIPTOR,
+        mode=0,
+        global_pooling=False,
+        window=(1, 1),
+        stride=(1, 1),
+        pad=(0, 0, 0, 0),
+        dilation=(1, 1, 1, 1),
+        ceil_mode=0,
+        data_format="NCHW",
+    ),
+    row("GlobalAveragePool", "x -> y", lambda call: call.op("GlobalAveragePool", call.x)),
+    row(
+        "AdaptiveAvgPool2d",
+        "x -> y",
+        _adaptive_average,
+        None,
+        NamedBy.DESCRIPTOR,
+        output_size=REQUIRED,
+    ),
+)
