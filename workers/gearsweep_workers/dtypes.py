@@ -93,7 +93,11 @@ class Type(NamedTuple):
         return _nbytes(self)
 
     def __str__(self) -> str:
-        return dtype_name(self.dtype) + shape_text(self.shape)
+        return (
+            "a sequence or map"
+            if self.composite
+            else dtype_name(self.dtype) + shape_text(self.shape)
+        )
 
 
 UNKNOWN = Type()

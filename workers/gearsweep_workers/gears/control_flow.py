@@ -256,7 +256,8 @@ def _scan(gear: Specialiser, node: Node) -> bool:
 
 
 def scan_axis(node: Node, attribute: str, index: int) -> int:
-    return int(node.attrs[attribute][index]) if attribute in node.attrs else 0
+    axes = node.attrs.get(attribute, ())
+    return int(axes[index]) if index < len(axes) else 0
 
 
 HANDLERS: dict[str, Handler] = {"If": _if, "Loop": _loop, "Scan": _scan}

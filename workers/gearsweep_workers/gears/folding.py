@@ -11,7 +11,7 @@ import numpy as np
 from gearsweep_workers import operators
 from gearsweep_workers.dtypes import FLOATS, UNKNOWN, DType, Type, byte_count
 from gearsweep_workers.gears.inference import Inference, lone_node_model, node_key
-from gearsweep_workers.gears.kernels import KERNELS, NATIVE_TYPES
+from gearsweep_workers.gears.kernels import KERNELS, MOVES, NATIVE_TYPES
 from gearsweep_workers.gears.site import Fact, Site, fact_of
 from gearsweep_workers.graph import Node
 from gearsweep_workers.tensors import Array, Tensor, numpy_type
@@ -21,7 +21,15 @@ MAX_STORED_ELEMENTS = 1 << 14
 _MAX_READ_ELEMENTS = 1 << 20
 _MAX_COMPUTED_ELEMENTS = 1 << 24
 _MAX_WIDENED_ELEMENTS = 8
-_KEPT = operators.family("DequantizeLinear Dropout DynamicQuantizeLinear QuantizeLinear")
+# Not quantisation or random operators, nor kernels such as Conv, where runtimes differ in detail.
+_REARRANGEMENTS = frozenset(MOVES) | operators.family(
+    """Cast Compress ConstantOfShape EyeLike GatherElements GatherND NonZero OneHot Pad Range
+    ReverseSequence Scatter ScatterElements ScatterND Split TopK Trilu Unique Where"""
+)
+_ARITHMETIC = (operators.UNARY | operators.BROADCASTS | operators.REDUCTIONS) | operators.family(
+    "ArgMax ArgMin CumProd CumSum Einsum MatMul NonMaxSuppression"
+)
+_HALVES = (DType.FLOAT16, DType.BFLOAT16)
 _NUMPY_BROADCASTING_OPSET = 7
 
 
@@ -61,12 +69,12 @@ class Folder:
             return results
 
     def _fold(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
-        if node.domain or node.op in _KEPT or operators.is_random(node) or "" in node.outputs:
-            return None
         given = [tensor for tensor in inputs if tensor]
+        if node.domain or "" in node.outputs or not _may_fold(node, given):
+            return None
         facts = tuple(map(_fact, inputs))
         types = self._inference.output_types(node, facts)
-        if not types or not all(output.dtype for output in types) or _widens(node, given):
+        if not types or not all(output.dtype for output in types):
             return None
         static = all(output.is_static for output in types)
         if node.op in operators.RESHAPES and static and not isinstance(given[0], Deferred):
@@ -125,6 +133,14 @@ def _fact(tensor: Tensor | None) -> Fact:
     if tensor is None:
         return UNKNOWN
     return tensor.type if isinstance(tensor, Deferred) else fact_of(tensor)
+
+
+def _may_fold(node: Node, inputs: Sequence[Tensor]) -> bool:
+    if node.op in _REARRANGEMENTS:
+        return not _widens(node, inputs)
+    # Runtimes carry more digits through a chain of half-precision operators than we would store.
+    rounds = any(t.dtype in _HALVES and t.size > 1 for t in inputs)
+    return node.op in _ARITHMETIC and not rounds
 
 
 def _widens(node: Node, inputs: Sequence[Tensor]) -> bool:

@@ -7,6 +7,7 @@ A kernel gets the inputs, the attributes, and `out`, the inferred type of its ou
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,21 @@ def _constant_of_shape(shape: Array, out: Type, value: Tensor | None = None) -> 
     return np.full(out.dims, value.tolist()[0] if value else 0)
 
 
+def _reduce_prod(
+    data: Array, axes: _Indices | None = None, *, out: Type, noop_with_empty_axes: int = 0, **_: Any
+) -> Array:
+    axes = () if axes is None else axes
+    return (
+        data
+        if noop_with_empty_axes and not len(axes)
+        else data.prod(tuple(axes) or None).reshape(out.dims)
+    )
+
+
+def _range(start: Array, limit: Array, delta: Array, out: Type, **_: Any) -> Array:
+    return np.asarray(start + np.arange(out.dims[0], dtype=start.dtype) * delta)
+
+
 def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *inputs, **_: function(*inputs)
 
@@ -84,7 +100,11 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Equal": _plain(np.equal),
     "Floor": _plain(np.floor),
     "Greater": _plain(np.greater),
+    "GreaterOrEqual": _plain(np.greater_equal),
     "Less": _plain(np.less),
+    "LessOrEqual": _plain(np.less_equal),
+    "Max": lambda *inputs, out: reduce(np.maximum, inputs),
+    "Min": lambda *inputs, out: reduce(np.minimum, inputs),
     "Mod": _mod,
     "Mul": _plain(np.multiply),
     "Neg": _plain(np.negative),
@@ -95,5 +115,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Where": _plain(np.where),
 }
 KERNELS: dict[str, Callable[..., Array]] = (
-    MOVES | ELEMENTWISE | {"ConstantOfShape": _constant_of_shape}
+    MOVES
+    | ELEMENTWISE
+    | {"ConstantOfShape": _constant_of_shape, "Range": _range, "ReduceProd": _reduce_prod}
 )

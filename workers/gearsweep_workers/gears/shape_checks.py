@@ -50,11 +50,16 @@ def _conv(site: Site, output: Type) -> Iterator[str]:
 
 
 def _gemm(site: Site, output: Type) -> Iterator[str]:
-    left = site.type(0).dims[0 if site.node.attrs.get("transA") else 1]
+    data = site.type(0).dims
+    left = data[-2 if site.node.attrs.get("transA") and len(data) > 1 else -1]
     right = site.type(1).dims[1 if site.node.attrs.get("transB") else 0]
     if left != right:
         yield f"the inner sizes {left} and {right} differ"
-    if site.node.input(2) and not _broadcasts_to(site.type(2).dims, output.dims):
+    if (
+        site.node.input(2)
+        and output.is_static
+        and not _broadcasts_to(site.type(2).dims, output.dims)
+    ):
         yield f"the bias does not broadcast to {shape_text(output.shape)}"
 
 

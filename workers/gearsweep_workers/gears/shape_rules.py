@@ -53,7 +53,13 @@ def _dropout(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
     return [site.type(0), mask][: len(inferred)]
 
 
+def _unpool(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
+    shape = site.argument("output_shape")
+    return [Type(site.type(0).dtype, tuple(shape))] if shape else inferred
+
+
 RULES: dict[str, Rule] = {
+    "MaxUnpool": _unpool,
     "Dropout": _dropout,
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same_as_input),
     **dict.fromkeys(("Resize", "Upsample"), _resize),

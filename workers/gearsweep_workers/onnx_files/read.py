@@ -10,9 +10,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from gearsweep_workers.dtypes import DType, Type
 from gearsweep_workers.errors import BadInput, Unsupported
 from gearsweep_workers.graph import EMPTY, Graph, Model, Names, Node
-from gearsweep_workers.graph_edits import defined_names, in_running_order
+from gearsweep_workers.graph_edits import in_running_order
 from gearsweep_workers.onnx_files.parse import TensorReader
 from gearsweep_workers.onnx_files.protos import StoredAttributes, read_attributes, read_type
+from gearsweep_workers.onnx_files.validate import validate
 from gearsweep_workers.tensors import Tensor
 
 MAX_NODES = 5_000_000
@@ -62,13 +63,11 @@ class _Reader:
             raise BadInput(f"the model has over {MAX_NODES:,} nodes once its functions are inlined")
         graph = self._graph(self._proto.graph, _Scope())
         header = ModelProto()
-        for descriptor, value in self._proto.ListFields():
-            if descriptor.name == "metadata_props":
-                header.metadata_props.extend(value)
-            elif descriptor.message_type is None:
-                setattr(header, descriptor.name, value)
+        header.CopyFrom(self._proto)
+        for part in ("graph", "functions", "opset_import", "training_info"):
+            header.ClearField(part)
         model = Model(graph, self._types, self._constants, {"": 1} | self._opsets, origin=header)
-        _check_names(model)
+        validate(model)
         return model
 
     def _inlined_size(self, nodes: Iterable[NodeProto], depth: int) -> int:
@@ -87,7 +86,7 @@ class _Reader:
         """Return a scope in which the given names are new values. The root's keep their names."""
         if self._value_names is None:
             self._value_names = Names(_local_names(self._proto.graph))
-        fresh = {name: self._value_names.fresh(prefix + name) for name in names if name}
+        fresh = {name: self._value_names.fresh(f"{prefix}{name}") for name in names if name}
         return _Scope(outer.values | fresh, outer.attributes, outer.depth + 1)
 
     def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
@@ -100,7 +99,7 @@ class _Reader:
         inputs = tuple(name for name in listed if name not in self._constants)
         nodes = in_running_order(self._nodes(proto.node, scope))
         outputs = scope.resolve(value.name for value in proto.output)
-        return Graph(nodes, inputs, outputs, proto.name or "graph")
+        return Graph(nodes, inputs, outputs, str(proto.name) or "graph")
 
     def _declare(self, values: Iterable[ValueInfoProto], scope: _Scope) -> None:
         for value in values:
@@ -126,8 +125,8 @@ class _Reader:
             elif op == "Constant" and not domain and len(attributes) == len(outputs) == 1:
                 self._add_constant(proto.output[0], scope, self._constant(attributes[0][0]))
             else:
-                name = proto.name and self._node_names.fresh(prefix + proto.name)
-                node = Node(op, inputs, outputs, EMPTY, name, domain, EMPTY, proto.doc_string)
+                name = proto.name and self._node_names.fresh(f"{prefix}{proto.name}")
+                node = Node(op, inputs, outputs, EMPTY, name, domain, EMPTY, str(proto.doc_string))
                 if attributes:
                     self._set_attributes(node, attributes)
                 nodes.append(node)
@@ -203,18 +202,3 @@ def _with_references_bound(
             copy.name = attribute.name
             bound.append((copy, given_in))
     return bound
-
-
-def _check_names(model: Model) -> None:
-    defined = {"", *model.constants}
-    for name in defined_names(model.graph):
-        if name in defined:
-            raise BadInput(f"the value {name!r} is defined twice")
-        defined.add(name)
-    for node in model.graph.nodes:
-        if not defined.issuperset(node.reads()):
-            missing = min(set(node.reads()) - defined)
-            raise BadInput(f"{node} reads the value {missing!r}, which nothing defines")
-    for name in model.graph.outputs:
-        if name not in defined:
-            raise BadInput(f"nothing defines the output {name!r}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,9 +35,9 @@ class OnnxWriter(GearWriter):
         encoder = _Encoder(model)
         proto = encoder.model_proto()
         weights = {}
-        for name, tensor in encoder.used_constants().items():
+        for name, tensor, home in encoder.used_constants(proto.graph):
             if _stays_inline(tensor):
-                proto.graph.initializer.append(tensor.proto(name))
+                home.initializer.append(tensor.proto(name))
             else:
                 weights[name] = tensor
         path = self._folder / f"{stem}.onnx"
@@ -108,7 +108,7 @@ def _write_embedded(path: Path, proto: ModelProto, weights: dict[str, Tensor]) -
 class _Encoder:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._read: set[str] = set(model.graph.outputs)
+        self._read_by: list[tuple[GraphProto, set[str]]] = []
         self._names: Names | None = None
 
     def model_proto(self) -> ModelProto:
@@ -129,8 +129,15 @@ class _Encoder:
             self._function(function, proto)
         return proto
 
-    def used_constants(self) -> dict[str, Tensor]:
-        return {name: t for name, t in self._model.constants.items() if name in self._read}
+    def used_constants(self, root: GraphProto) -> Iterator[tuple[str, Tensor, GraphProto]]:
+        """Yield each constant that is read, with the one graph that reads it, or else the root."""
+        homes: dict[str, GraphProto] = {}
+        for graph, names in self._read_by:
+            for name in self._model.constants.keys() & names:
+                homes[name] = root if name in homes else graph
+        for name, tensor in self._model.constants.items():
+            if name in homes:
+                yield name, tensor, homes[name]
 
     def _function(self, function: Function, model: ModelProto) -> None:
         proto = model.functions.add(
@@ -147,6 +154,7 @@ class _Encoder:
         types = self._model.types
         proto.name = graph.name
         self._nodes(graph.nodes, proto.node)
+        self._read_by.append((proto, {*graph.outputs}.union(*[n.inputs for n in graph.nodes])))
         for name in graph.inputs:
             proto.input.add(name=name, type=type_proto(types.get(name, UNKNOWN)))
         produced = {name: None for node in graph.nodes for name in node.outputs if name}
@@ -167,14 +175,12 @@ class _Encoder:
         self._names = self._names or Names([*self._model.types, *self._model.constants])
         copy = self._names.fresh(f"{name}_result")
         proto.node.add(op_type="Identity", input=[name], output=[copy])
-        self._read.add(name)
         return copy
 
     def _nodes(
         self, nodes: Iterable[Node], protos: RepeatedCompositeFieldContainer[NodeProto]
     ) -> None:
         for node in nodes:
-            self._read.update(node.inputs)
             proto = protos.add(op_type=node.op, input=node.inputs, output=node.outputs)
             attrs = node.attrs
             if node.name:

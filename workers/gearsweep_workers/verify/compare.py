@@ -21,7 +21,8 @@ _WITH_QUANTISED_ACTIVATIONS = 1e-1
 _SMALLEST_SCALE = 1e-2
 """Below this, rounding inside functions such as Sigmoid is as large as the output itself."""
 _MASK_MAGNITUDE = 1e8
-_SKETCH_SAMPLES = 16
+_SKETCH_SAMPLES = 8
+_SKETCH_BLOCKS = 32
 
 
 def flattened(outputs: Mapping[str, Any]) -> Outputs:
@@ -93,8 +94,12 @@ class Tolerance:
         if output.size and output.dtype.kind in "fiub":
             values = np.nan_to_num(output.ravel(), nan=0, posinf=0, neginf=0)
             places = np.random.default_rng(0).integers(0, values.size, _SKETCH_SAMPLES)
-            moments = [part.mean(dtype=np.float64) for part in (values, np.abs(values))]
-            sketch = [float(x) for x in (*values[places], *moments, values.min(), values.max())]
+            # Means of blocks notice one element that moved, which samples would miss.
+            starts = np.unique(np.linspace(0, values.size, _SKETCH_BLOCKS, False).astype(int))
+            sums = np.add.reduceat(values, starts, dtype=np.float64)
+            means = sums / np.diff(starts, append=values.size)
+            spread = np.abs(values).mean(dtype=np.float64), values.min(), values.max()
+            sketch = [float(x) for x in (*values[places], *means, *spread)]
         return Fingerprint(name, sketch, self.bound(output) if sketch else 0.0)
 
 

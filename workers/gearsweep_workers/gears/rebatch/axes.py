@@ -113,7 +113,7 @@ def _transpose(graph: Tracer, node: Node) -> Axes:
     return Axes([axes], [node.attrs.get("perm", axes[::-1])])
 
 
-def _unsqueeze(graph: Tracer, node: Node) -> Axes:
+def unsqueeze(graph: Tracer, node: Node) -> Axes:
     labels = _all_but(_rank(graph, node.outputs[0]), graph.argument(node, "axes") or ())
     return Axes([[label for label in labels if label is not None]], [labels])
 
@@ -149,6 +149,8 @@ def _matmul(right_input: int) -> AxesOf:
 
 
 def _gemm(graph: Tracer, node: Node) -> Axes:
+    if _rank(graph, node.inputs[0]) != 2:
+        raise graph.no_rule(node)
     left = [None, "rows"] if node.attrs.get("transA") else ["rows", None]
     right = ["columns", None] if node.attrs.get("transB") else [None, "columns"]
     result = ["rows", "columns"]
@@ -235,7 +237,6 @@ AXES: dict[str, AxesOf] = {
     "TopK": _along(-1),
     "Transpose": _transpose,
     "Trilu": lambda graph, node: all_but(graph, node, [-2, -1]),
-    "Unsqueeze": _unsqueeze,
     **dict.fromkeys(("ArgMax", "ArgMin", *REDUCTIONS), _reduce),
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _quantise),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gearsweep_workers.gears.control_flow import scan_axis
+from gearsweep_workers.gears.rebatch.rules import on_a_free_axis
 from gearsweep_workers.gears.rebatch.tracer import Place, Rule, Tracer
 from gearsweep_workers.graph import Graph, Node
 from gearsweep_workers.graph_edits import defined_names
@@ -14,6 +15,10 @@ Places = Sequence[Place | None]
 
 def _set(graph: Tracer, names: Sequence[str], places: Places) -> None:
     graph.places.update((n, p) for n, p in zip(names, places, strict=False) if n and p)
+
+
+def _firmest(places: Iterable[Place | None]) -> Place | None:
+    return min(filter(None, places), key=lambda place: place.loose, default=None)
 
 
 def _conformed(graph: Tracer, names: Sequence[str], places: Places, node: Node) -> tuple[str, ...]:
@@ -44,7 +49,7 @@ def _if(graph: Tracer, node: Node) -> None:
         raise graph.mixes_samples(node)
     branches = {slot: _traced(graph, body, ()) for slot, body in node.graphs.items()}
     results = zip(*(body.outputs for body in branches.values()), strict=True)
-    places = [graph.places.get(a) or graph.places.get(b) for a, b in results]
+    places = [_firmest(map(graph.places.get, names)) for names in results]
     for body in branches.values():
         _conform_outputs(graph, body, places, node)
     _set(graph, node.outputs, places)
@@ -55,11 +60,14 @@ def _settled(
     graph: Tracer, node: Node, inputs: list[Place | None], carried: slice, first_output: int
 ) -> Graph:
     """Trace a body until every carried value that gains a batch in it has one from the start."""
+    names = node.graphs["body"].inputs[carried]
+    graph.carried |= dict.fromkeys(names)
     while True:
         body = _traced(graph, node.graphs["body"], inputs)
         places = list(map(graph.places.get, body.outputs))
         results = slice(first_output, first_output + len(inputs[carried]))
-        joined = [a or b for a, b in zip(inputs[carried], places[results], strict=True)]
+        wishes = zip(inputs[carried], places[results], map(graph.carried.get, names), strict=True)
+        joined = list(map(_firmest, wishes))
         if joined == inputs[carried]:
             places[results] = joined
             _conform_outputs(graph, body, places, node)
@@ -87,10 +95,14 @@ def _scan(graph: Tracer, node: Node) -> None:
         raise graph.no_rule(node)
     states = len(node.inputs) - node.attrs["num_scan_inputs"]
     inputs = list(map(graph.places.get, node.inputs))
+    scanned = []
     for index, name in enumerate(node.inputs[states:]):
-        axis = scan_axis(node, "scan_input_axes", index) % len(graph.shape(name))
+        rank = len(graph.shape(name))
+        axis = scan_axis(node, "scan_input_axes", index) % rank
         if name in graph.places and graph.places[name].axis == axis:
-            raise graph.mixes_samples(node)
+            labels = [None if each == axis else each for each in range(rank)]
+            name = on_a_free_axis(graph, name, labels, node)
+        scanned.append(name)
         inputs[states + index] = _shifted(graph.places.get(name), axis, -1)
     body = _settled(graph, node, inputs, slice(states), first_output=0)
     outputs = inputs[:states]
@@ -99,7 +111,7 @@ def _scan(graph: Tracer, node: Node) -> None:
         outputs.append(_shifted(graph.places.get(name), axis, 1))
     _set(graph, node.outputs, outputs)
     initial = _conformed(graph, node.inputs[:states], inputs[:states], node)
-    graph.add(node.replace(initial + node.inputs[states:], graphs={"body": body}))
+    graph.add(node.replace((*initial, *scanned), graphs={"body": body}))
 
 
 RULES: dict[str, Rule] = {"If": _if, "Loop": _loop, "Scan": _scan}

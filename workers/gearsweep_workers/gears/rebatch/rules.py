@@ -29,7 +29,7 @@ def aligned(graph: Tracer, node: Node, axes: Axes) -> Node:
 
     lead = min(batched, key=weakness)
     if weakness(lead)[1]:
-        inputs[lead] = _on_a_free_axis(graph, inputs[lead], labels[lead], node)
+        inputs[lead] = on_a_free_axis(graph, inputs[lead], labels[lead], node)
     place = graph.places[inputs[lead]]
     label = labels[lead][place.axis]
     holders = {
@@ -50,7 +50,7 @@ def aligned(graph: Tracer, node: Node, axes: Axes) -> Node:
     return node.replace(tuple(inputs))
 
 
-def _on_a_free_axis(graph: Tracer, name: str, labels: Labels, node: Node) -> str:
+def on_a_free_axis(graph: Tracer, name: str, labels: Labels, node: Node) -> str:
     free = [axis for axis, label in enumerate(labels) if label is not None]
     if not free or not graph.places[name].loose:
         raise graph.mixes_samples(node)
@@ -90,7 +90,11 @@ def _reshape(graph: Tracer, node: Node) -> None:
     if data not in graph.places or 0 in dims:
         raise NotStatic
     place, batch = graph.places[data], graph.source_size
-    found = list(_places_after(graph.elements_before(data), dims, batch))
+    before, own = graph.elements_before(data), graph.dims(data)
+    found = list(_places_after(before, dims, batch))
+    # A 1 that is left may be another of the input's: [1,1,4] with the batch on axis 1, to [1,4].
+    ones = sum(own[each.axis] == 1 for each in _places_after(before, own, batch))
+    is_doubtful = ones > (own[place.axis] == 1)
     if node.op == "Flatten":
         side = place.axis >= len(graph.dims(data)[: node.attrs.get("axis", 1)])
         found = [each for each in found if each.axis == side]
@@ -101,7 +105,7 @@ def _reshape(graph: Tracer, node: Node) -> None:
         found, place = [Place(0)], Place(0, loose=True)
     if not found:
         raise graph.mixes_samples(node)
-    place = found[0]._replace(loose=place.loose or len(found) > 1)
+    place = found[0]._replace(loose=place.loose or is_doubtful or len(found) > 1)
     graph.places[node.outputs[0]] = place
     target = graph.constant(graph.grown(dims, place.axis))
     graph.add(Node("Reshape", (data, target), node.outputs, name=node.name))
@@ -116,6 +120,13 @@ def _squeeze(graph: Tracer, node: Node) -> None:
     else:
         axes = Axes([labels], [[label for label in labels if label is not None]])
         graph.add(graph.with_arguments(aligned(graph, node, axes), axes=dropped))
+
+
+def _unsqueeze(graph: Tracer, node: Node) -> None:
+    graph.add(aligned(graph, node, labelled.unsqueeze(graph, node)))
+    name, place = node.outputs[0], graph.places[node.outputs[0]]
+    if graph.source_size == 1 and graph.shape(name)[place.axis] != 1:
+        graph.places[name] = place._replace(loose=True)  # It may undo a Squeeze of the batch.
 
 
 def _expand(graph: Tracer, node: Node) -> None:
@@ -303,6 +314,7 @@ RULES: dict[str, Rule] = {
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
+    "Unsqueeze": _unsqueeze,
     **dict.fromkeys(("Flatten", "Reshape"), _reshape),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **{op: _by_labels(axes_of) for op, axes_of in AXES.items()},

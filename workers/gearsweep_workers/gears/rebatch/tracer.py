@@ -46,6 +46,8 @@ class Tracer(Builder):
         self.source_size = source_size
         self.size = size
         self.places: dict[str, Place] = {}
+        self.carried: dict[str, Place | None] = {}
+        """The values that loops carry, and the place that each was first asked to have."""
         self._rules = rules
         self._new_shapes: dict[str, tuple[int, ...]] = {}
         self._producers = {name: node for node in source.graph.walk() for name in node.outputs}
@@ -72,11 +74,11 @@ class Tracer(Builder):
     def mixes_samples(self, node: Node) -> InvalidGear:
         held = [
             f"{shape_text(self.shape(name))} with the batch on axis {self.places[name].axis}"
-            for name in node.inputs
+            for name in dict.fromkeys(node.reads())
             if name in self.places
         ]
         return InvalidGear(
-            f"{node} mixes the samples of its input {' and '.join(held)}, so the model only "
+            f"{node} mixes the samples of its input {' and '.join(held[:3])}, so the model only "
             f"holds for a batch of {self.source_size}"
         )
 
@@ -183,7 +185,9 @@ class Tracer(Builder):
         dims, step = self.dims(name), self.source_size
         inner = dims[place.axis] // (place.outer * step)
         if step > 1:
-            if not self._is_same_for_all_samples(name, place):
+            if name in self.carried:  # Its loop then traces the body again, with a batch in it.
+                self.carried[name] = place
+            elif not self._is_same_for_all_samples(name, place):
                 raise InvalidGear(
                     f"{node} reads {name!r}, which differs between the {step} samples of a "
                     f"batch, so the model only holds for a batch of {step}"

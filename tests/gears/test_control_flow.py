@@ -1,0 +1,82 @@
+import numpy as np
+import onnxruntime
+import pytest
+
+from gearsweep_workers.runtime import CannotRun
+from graphs import convert, noise, parse, run
+
+
+def test_a_decided_if_is_inlined_with_unique_names(tmp_path):
+    model = parse("""g (float[N,4] x) => (float[N,4] y) <int64[1] two = {2}> {
+        batch = Shape<end = 1>(x)  large = Greater(batch, two)
+        a = If(large) <then_branch = p () => (float[N,4] t) <float k = {2}>
+        { [step] t = Mul(x, k) },
+                       else_branch = q () => (float[N,4] t) { [step] t = Neg(x) }>
+        y = If(large) <then_branch = r () => (float[N,4] t) <float k = {3}>
+        { [step] t = Add(a, k) },
+                       else_branch = s () => (float[N,4] t) { [step] t = Abs(a) }> }""")
+    converted = convert(model, tmp_path, {"x": [3, 4]}, {"x": [1, 4]}).assert_passed()
+    assert converted.ops(0).keys() - {"Identity"} == {"Mul", "Add"}
+    assert converted.ops(1).keys() - {"Identity"} == {"Neg", "Abs"}
+
+
+@pytest.mark.parametrize("line", ["MatMul(x, w)", "Reshape(x, fixed)"])
+def test_a_branch_that_cannot_run_is_kept_and_reported(line, tmp_path):
+    model = parse(
+        f"""g (float[1,L] x, bool project) => (float[1,?] y) <int64[2] fixed = {{1, 4}}> {{
+        y = If(project) <then_branch = p () => (float[1,?] t) {{ [culprit] u = {line}
+        t = Relu(u) }},
+                         else_branch = q () => (float[1,?] e) {{ e = Neg(x) }}> }}""",
+        w=(4, 4),
+    )
+    converted = convert(model, tmp_path, {"x": [1, 4]}, {"x": [1, 6]}).assert_passed()
+    assert converted.gears[0].notes == []
+    assert "then_branch" in converted.gears[1].notes[0]
+    assert "'culprit'" in converted.gears[1].notes[0]
+    assert converted.output_shapes(1) == {"y": [1, 6]}
+    feeds = noise({"x": (1, 6)})
+    optimising = onnxruntime.InferenceSession(converted.path(1))
+    assert optimising.run(None, feeds | {"project": np.array(False)})[0].shape == (1, 6)
+    with pytest.raises(CannotRun):
+        run(converted.path(1), feeds | {"project": np.array(True)})
+
+
+GROWING = """g (float[N,2] x, int64 steps) => (float[?,2] y) <int64 three = {3}, bool go = {1}> {
+    y = Loop(%s, go, x) <body = b (int64 i, bool c, float[?,2] rows)
+    => (bool again, float[?,2] more) {
+        again = Identity(c)  count = Shape<end = 1>(rows)  scale = Cast<to = 1>(count)
+        scaled = Mul(x, scale)  more = Concat<axis = 0>(rows, scaled) }> }"""
+
+
+def test_a_growing_value_gets_its_shape_from_a_constant_trip_count(tmp_path):
+    converted = convert(parse(GROWING % "three"), tmp_path, {"x": [5, 2]}).assert_passed()
+    assert converted.output_shapes() == {"y": [20, 2]}
+    assert not converted.ops().keys() & {"Loop", "Shape"}
+
+
+def test_a_growing_value_stays_open_under_a_run_time_trip_count(tmp_path):
+    converted = convert(parse(GROWING % "steps"), tmp_path, {"x": [5, 2]}).assert_passed()
+    assert converted.output_shapes() == {"y": [None, 2]}
+    assert converted.ops()["Shape"] == 1
+
+
+def test_a_counted_while_loop_gives_its_scan_output_a_length(tmp_path):
+    model = parse("""g (float[T,3] x) => (float[?,3] y)
+        <int64 zero = {0}, int64 one = {1}, bool go = {1}> {
+        sizes = Shape(x)  length = Gather(sizes, zero)
+        last, y = Loop(, go, zero) <body = b (int64 i, bool c, int64 at)
+        => (bool again, int64 next, float[3] row) {
+            next = Add(at, one)  again = Less(next, length)  picked = Gather(x, at)
+            row = Tanh(picked) }> }""")
+    assert convert(model, tmp_path, {"x": [4, 3]}).assert_passed().output_shapes() == {"y": [4, 3]}
+
+
+def test_a_steady_loop_is_kept_whole(tmp_path):
+    model = parse("""g (float[N,3] x) => (float[N,3] y, float[?,N,3] all) <int64 trips = {1000}> {
+        y, all = Loop(trips, , x) <body = b (int64 i, bool c, float[N,3] s)
+        => (bool d, float[N,3] t, float[N,3] u) {
+            d = Identity(c)  sizes = Shape(s)  same = Reshape(s, sizes)  t = Sin(same)
+            u = Identity(t) }> }""")
+    converted = convert(model, tmp_path, {"x": [2, 3]}).assert_passed()
+    assert converted.output_shapes() == {"y": [2, 3], "all": [1000, 2, 3]}
+    assert (converted.ops()["Loop"], converted.ops()["Shape"]) == (1, 0)
