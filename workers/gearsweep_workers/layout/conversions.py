@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from gearsweep_workers.graph import GE_DOMAIN, OUR_DOMAIN, Model, Node
 
+REASON = "_layout_reason"
+"""The attribute in which a GE node, which has no doc string, says why it is there."""
 _CONVERSIONS = {
     "Transpose": ("", GE_DOMAIN),
     "TransData": (OUR_DOMAIN, GE_DOMAIN),
@@ -48,6 +50,6 @@ def list_conversions(model: Model) -> list[Conversion]:
         source, result = node.input(0), node.outputs[0]
         writer = repr(writers[source]) if source in writers else f"the input {source!r}"
         reader = repr(readers[result][0]) if result in readers else f"the output {result!r}"
-        reason = node.doc or f"between {writer} and {reader}"
+        reason = node.doc or node.attrs.get(REASON) or f"between {writer} and {reader}"
         found.append(Conversion(node.op, node.name or result, written_bytes(node, model), reason))
     return found

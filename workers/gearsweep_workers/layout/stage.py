@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from gearsweep_workers.dtypes import byte_count
-from gearsweep_workers.graph import Model
+from gearsweep_workers.graph import GE_DOMAIN, Model
 from gearsweep_workers.layout.choose import choose_plans
 from gearsweep_workers.layout.conversions import conversion_nodes, written_bytes
 from gearsweep_workers.layout.names import (
@@ -47,14 +47,13 @@ def apply_layout(model: Model, target: Target, io_layout: str | None) -> LayoutR
     """Return the model in the target's formats, with as few converted bytes as can be found."""
     result = LayoutResult(model)
     result.conversions_before, result.conversion_bytes_before = _conversions(model)
-    network = Network(model, ONNX)
-    origins = Origins(network)
-    offers = Offers(network, target, partial(can_store, model))
+    offers, origins, rewrite = _prepare(model, target, io_layout)
+    network = offers.network
 
     denied = offers.grant_wishes()
     _set_ports(offers, origins, io_layout, result)
     choose_plans(offers, may_add_bytes=any(network.planned()))
-    result.model = rewrite_onnx(offers, origins)
+    result.model = rewrite(offers, origins)
 
     result.conversions, result.conversion_bytes = _conversions(result.model)
     result.padding_bytes = _padding_bytes(network)
@@ -63,6 +62,22 @@ def apply_layout(model: Model, target: Target, io_layout: str | None) -> LayoutR
         "no format of the target suits the rank, type or open dims of", list(map(repr, denied))
     )
     return result
+
+
+def _prepare(
+    model: Model, target: Target, io_layout: str | None
+) -> tuple[Offers, Origins, Callable[[Offers, Origins], Model]]:
+    if GE_DOMAIN not in model.opsets:
+        network = Network(model, ONNX)
+        return Offers(network, target, partial(can_store, model)), Origins(network), rewrite_onnx
+    from gearsweep_workers.layout import ge_rewrite, ge_rules  # Loads GE's operator table.
+
+    if target.wishes or io_layout:
+        ge_rewrite.check_not_laid_out(model)
+    # Axes keep their meaning through GE's Transposes, but the operators themselves must stay.
+    network = Network(model, ge_rules.GE, dissolve=False)
+    offers = Offers(network, target, partial(ge_rewrite.can_store, model, target))
+    return offers, Origins(Network(model, ge_rules.GE)), ge_rewrite.rewrite_ge
 
 
 def _conversions(model: Model) -> tuple[int, int]:

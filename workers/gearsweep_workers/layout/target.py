@@ -48,14 +48,14 @@ GE_ROLES = _rows(
     ("Conv2D Conv3D DepthwiseConv2D Deconvolution", Roles(filter=1)),
     ("Conv2DTransposeD Conv3DTransposeD", Roles(filter=1)),
     ("Conv2DTranspose Conv3DTranspose", Roles((1,), filter=2)),
-    ("Pooling MaxPool MaxPoolV3 MaxPool3D AvgPool AvgPoolV2 AvgPool3D AvgPool3DD", Roles()),
-    ("GlobalAveragePool BatchNorm BNInfer BNInference BNInferenceD LRN", Roles()),
-    (
-        "ResizeBilinearV2 ResizeBilinearV2D ResizeNearestNeighborV2 ResizeNearestNeighborV2D",
-        Roles(),
-    ),
-    ("DepthToSpace SpaceToDepth", Roles()),
-    ("MatMul MatMulV2 BatchMatMul BatchMatMulV2", Roles((0, 1), images=False)),
+    ("Conv2DBackpropInput", Roles((2,), filter=1)),
+    ("Conv2DBackpropInputD", Roles((1,), filter=0)),
+    ("Pooling MaxPool MaxPoolV2 MaxPoolV3 MaxPoolExt2 MaxPool3D", Roles()),
+    ("AvgPool AvgPoolV2 AvgPool3D AdaptiveAvgPool2d GlobalAveragePool", Roles()),
+    ("BatchNorm BatchNorm3D BNInfer BNInference InstanceNorm LRN", Roles()),
+    ("ResizeBilinearV2 ResizeNearestNeighborV2 Resize DepthToSpace SpaceToDepth", Roles()),
+    ("ResizeBilinearV2D ResizeNearestNeighborV2D", Roles()),
+    ("MatMul MatMulV2 MatMulV3 BatchMatMul BatchMatMulV2", Roles((0, 1), images=False)),
 )
 
 
