@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from gearsweep_workers import __version__
 
 if TYPE_CHECKING:
+    from gearsweep.api import convert, run
     from gearsweep.changes.compare import diff
     from gearsweep.errors import UsageError
     from gearsweep.models import inspect
-    from gearsweep.sweeps import convert, run
     from gearsweep.tables import Sweep, load
 
 __all__ = ["Sweep", "UsageError", "__version__", "convert", "diff", "inspect", "load", "run"]
@@ -18,11 +18,11 @@ __all__ = ["Sweep", "UsageError", "__version__", "convert", "diff", "inspect", "
 _EXPORTS = {
     "Sweep": "tables",
     "UsageError": "errors",
-    "convert": "sweeps",
+    "convert": "api",
     "diff": "changes.compare",
     "inspect": "models",
     "load": "tables",
-    "run": "sweeps",
+    "run": "api",
 }
 
 

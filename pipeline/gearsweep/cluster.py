@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gearsweep.backlog import Shard
@@ -34,39 +33,34 @@ _ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOCAL_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
     "RAY_AUTH_MODE": "token",
+    "PYTHONSAFEPATH": "1",
 }
 
 
 class Cluster:
-    def __init__(
-        self, plan: Plan, needs: Needs, address: str | None, workers: int | None, local_slots: int
-    ) -> None:
-        self._session = (plan, needs, address, workers)
-        self.is_local = is_local(address)
-        self.is_optional = self.is_local and address is None and not needs.resources
-        """Whether work may be done here without it."""
-        self._token = needs.token
-        self.local_slots = local_slots
+    def __init__(self, plan: Plan, needs: Needs, address: str | None, workers: int | None) -> None:
         self.slots = 0
+        self._session = (plan, needs, address, workers)
+        self._token = needs.token
+        self._is_local = is_local(address)
+        self._is_closed = False
         self._stack = ExitStack()
         self._caller: Caller = InProcess()
         self._started: Future[int] | None = None
 
     def start(self) -> None:
-        """Begin to connect, unless that has begun."""
-        if self._started:
+        """Begin to connect, unless that has begun already."""
+        if self._started or self._is_closed:
             return
-        plan, needs, address, workers = self._session
-        home: Path | None = None
-        env = _ENV
-        if self.is_local:
-            home, workers = self._stack.enter_context(scratch_folder()), self.local_slots
+        home, env = None, _ENV
+        if self._is_local:
+            home = self._stack.enter_context(scratch_folder())
             env = _ENV | _LOCAL_ENV | {"RAY_AUTH_TOKEN": os.urandom(32).hex()}
         thread = self._stack.enter_context(ThreadPoolExecutor(1))
         if not in_ray_session():
             self._caller = sandbox = Sandbox([], env)
             self._stack.callback(sandbox.close)
-        self._started = thread.submit(self._call, _open, plan, needs, address, workers, home)
+        self._started = thread.submit(lambda: self._call(_open, *self._session, home))
 
     def is_ready(self, patience: float) -> bool:
         if self._started and not self.slots and wait([self._started], patience).done:
@@ -80,9 +74,10 @@ class Cluster:
 
     def close(self) -> None:
         with self._stack:
-            if self.slots and not self.is_local:  # A local Ray simply dies with its process group.
+            if self.slots and not self._is_local:  # A local Ray simply dies with its process group.
                 with suppress(ClusterLost):
                     self._call(_close, timeout=5)
+        self._is_closed, self._started, self.slots = True, None, 0
 
     def _call(self, function: Callable[..., T], *arguments: Any, timeout: float = 900) -> T:
         try:
@@ -118,4 +113,5 @@ def _exchange(
 
 
 def _close(token: str) -> None:
-    _pools.pop(token).close()
+    if pool := _pools.pop(token, None):  # After Ctrl-C in a call, this is a new process.
+        pool.close()

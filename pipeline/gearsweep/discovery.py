@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +22,6 @@ from gearsweep_workers.jobs.settings import Layer
 from gearsweep_workers.stores import FileStat
 
 _NO_FILE = FileStat(0, stores.MISSING)
-_STORE_REQUESTS = 32
 
 
 @dataclass(slots=True)
@@ -103,10 +101,8 @@ def _listed_in(manifest: str) -> list[Found]:
             if location in files and files[location].layers != [layer]:
                 raise ValueError(f"{path} is listed twice, with different settings: keep one row")
         files[location] = Found(location, *_NO_FILE, layers=[layer])
-    with ThreadPoolExecutor(_STORE_REQUESTS) as pool:
-        each = pool.map if any(map(stores.is_remote, files)) else map
-        for file, stat in zip(files.values(), each(stores.stat, files), strict=True):
-            file.size, file.stamp = stat or _NO_FILE
+    for file, stat in zip(files.values(), stores.map_over(stores.stat, list(files)), strict=True):
+        file.size, file.stamp = stat or _NO_FILE
     return list(files.values())
 
 
@@ -168,9 +164,7 @@ def _is_output(path: Path, root: Path, output: str | None) -> bool:
 def _models_among(files: dict[str, FileStat]) -> list[Found]:
     verdicts = {path: _by_name(path.rpartition("/")[2]) for path in files}
     unsure = [path for path, verdict in verdicts.items() if verdict is None and files[path].size]
-    with ThreadPoolExecutor(_STORE_REQUESTS) as pool:
-        each = pool.map if unsure and stores.is_remote(unsure[0]) else map
-        verdicts.update(zip(unsure, each(_by_content, unsure), strict=True))
+    verdicts.update(zip(unsure, stores.map_over(_by_content, unsure), strict=True))
     found = [Found(path, *files[path]) for path in files if verdicts[path]]
     # Whatever else is in a folder is taken for its models' external data.
     models = Counter(stores.parent(file.source) for file in found)

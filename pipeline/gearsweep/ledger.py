@@ -6,8 +6,8 @@ at the start of the next. The four tables are views of the ledger.
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import msgspec
@@ -17,32 +17,29 @@ import pyarrow.json
 from gearsweep.tables import arrow_type, read_parquet, write_parquet
 from gearsweep_workers import stores
 from gearsweep_workers.errors import ErrorKind
-from gearsweep_workers.jobs.job import Entry, Job, Plan, Receipt, Report, State
-from gearsweep_workers.jobs.output import CLAIM, RECORD, Output, journal_key
+from gearsweep_workers.jobs.job import Entry, Job, Plan, Receipt, State
+from gearsweep_workers.jobs.output import CLAIMS, RECORDS, Output
 from gearsweep_workers.rows import ModelResult, ModelRow
 
 _SCHEMA = pa.schema(arrow_type(Entry))
 _BATCH_LINES = 500
-_STORE_REQUESTS = 32
 
 
 class Ledger:
     def __init__(self, output: Output) -> None:
         self._output = output
-        self._file = f"{output.state}/ledger.parquet"
         self.receipts: dict[str, Receipt] = {}
         self._tables: list[pa.Table] = []
         self._length = 0
         self._rows: dict[str, int] = {}
         """Where each model's rows are, counting through all the tables."""
         self._lines: list[bytes] = []
-        self._received: set[str] = set()
         self._is_saved = True
         self.renewed: set[str] = set()
         """The names that were recorded since the sweep began."""
-        if stores.stat(self._file):
+        if stores.stat(self._output.ledger):
             self._read()
-        self.collect()
+        self._replay()
 
     def begin(self) -> None:
         """Start a sweep with an empty journal."""
@@ -63,11 +60,16 @@ class Ledger:
                 return False
         return True
 
-    def add(self, report: Report) -> None:
-        self._received.add(journal_key(report.name))
-        self._lines.append(report.line)
+    def add(self, line: bytes) -> None:
+        self._lines.append(line)
         if len(self._lines) >= _BATCH_LINES:
             self._take_lines()
+
+    def end(self) -> None:
+        """End a sweep whose every entry has been added."""
+        self._take_lines()
+        if any(self.receipts[name].state == State.RETRY for name in self.renewed):
+            self._settle_claims()
 
     def discard(self, is_stale: Callable[[Receipt], bool]) -> None:
         """Forget models, and remove their files."""
@@ -86,34 +88,14 @@ class Ledger:
         }
         self.discard(lambda old: old.job in held and old.name not in held[old.job])
 
-    def collect(self) -> None:
-        """Take in all that was reported, and all that only the journal knows."""
-        files = stores.list_names(self._output.journal)
-        latest = {
-            name.removesuffix(suffix): f"{self._output.journal}/{name}"
-            for suffix in (CLAIM, RECORD)
-            for name in files
-            if name.endswith(suffix)
-        }
-        unseen = [file for key, file in latest.items() if key not in self._received]
-        with ThreadPoolExecutor(_STORE_REQUESTS) as pool:
-            for line in (pool.map if self._output.is_remote else map)(stores.read_bytes, unseen):
-                self._lines.append(line)
-                if len(self._lines) >= _BATCH_LINES:
-                    self._take_lines()
-        self._received.update(latest)
-        self._take_lines()
-
     def save(self) -> None:
         if not self._is_saved:
             names = list(self.receipts)
             receipts = _parse([Entry(self.receipts[name]).encode() for name in names])
             results = self.results(names)
-            write_parquet(self._file, receipts.set_column(1, "result", results))
+            write_parquet(self._output.ledger, receipts.set_column(1, "result", results))
             self._is_saved = True
-        if self._received:
-            stores.remove_tree(self._output.journal)
-            self._received.clear()
+        stores.remove_tree(self._output.journal)
 
     def has_rows(self, name: str) -> bool:
         return name in self._rows
@@ -122,12 +104,14 @@ class Ledger:
         """Return the ModelResults of these models, with a null for any that has none."""
         everything = pa.concat_tables([_SCHEMA.empty_table(), *self._tables]).combine_chunks()
         self._tables = [everything]
-        rows = pa.array([self._rows.get(name) for name in names], pa.int64())
-        return everything["result"].combine_chunks().take(rows)
+        results, rows = everything["result"].combine_chunks(), [self._rows.get(n) for n in names]
+        if rows == list(range(len(results))):  # Spares `convert` the import of Arrow's kernels.
+            return results
+        return results.take(pa.array(rows, pa.int64()))
 
     def _read(self) -> None:
         try:
-            table = read_parquet(self._file)
+            table = read_parquet(self._output.ledger)
         except pa.ArrowException:
             return  # A damaged ledger costs only the work that it would have saved.
         if table.schema.equals(_SCHEMA):
@@ -136,6 +120,33 @@ class Ledger:
             for receipt in _receipts(table):
                 receipt.state = State.CLAIMED
                 self.receipts[receipt.name] = receipt
+
+    def _replay(self) -> None:
+        """Take in the journal of a sweep that did not end."""
+        for line in self._journal(RECORDS):
+            self.add(line)
+        self._take_lines()
+        self._settle_claims()
+
+    def _settle_claims(self) -> None:
+        """Account for the files of attempts that never came to be recorded."""
+        for line in self._journal(CLAIMS):
+            if not (claim := _receipt_in(line)):
+                continue
+            known = self.receipts.get(claim.name, claim)
+            if claim.name in self.renewed:
+                kept = {file.path for file in known.outputs}
+                self._output.remove(file for file in claim.outputs if file.path not in kept)
+            else:
+                self.receipts[claim.name] = replace(claim, outputs=known.outputs + claim.outputs)
+                self._rows.pop(claim.name, None)
+                self._is_saved = False
+
+    def _journal(self, kind: str) -> Iterator[bytes]:
+        names = sorted(stores.list_names(self._output.journal))
+        files = [f"{self._output.journal}/{name}" for name in names if name.endswith(kind)]
+        for text in stores.map_over(stores.read_bytes, files):
+            yield from filter(None, text.split(b"\n"))
 
     def _take_lines(self) -> None:
         lines, self._lines = self._lines, []
@@ -149,7 +160,7 @@ class Ledger:
         self._is_saved = False
 
     def _take(self, table: pa.Table) -> None:
-        has_rows = table["result"].is_valid().to_pylist()
+        has_rows = table.select(["result"]).flatten().flatten()["result.model.model"].to_pylist()
         columns = zip(_receipts(table), has_rows, table["unchanged"].to_pylist(), strict=True)
         for row, (receipt, has_result, is_unchanged) in enumerate(columns, self._length):
             self.receipts[receipt.name] = receipt
@@ -184,6 +195,13 @@ def _receipts(table: pa.Table) -> list[Receipt]:
     return msgspec.convert(table["receipt"].to_pylist(), list[Receipt])
 
 
+def _receipt_in(line: bytes) -> Receipt | None:
+    try:
+        return msgspec.convert(json.loads(line)["receipt"], Receipt)
+    except ValueError:  # Cut short by a kill or a full disk. What it announced never began.
+        return None
+
+
 def _parse(lines: Sequence[bytes]) -> pa.Table:
     if not lines:
         return _SCHEMA.empty_table()
@@ -200,9 +218,7 @@ def _parse_with_care(line: bytes) -> pa.Table:
     try:
         return _parse([line])
     except pa.ArrowInvalid as error:
-        try:
-            receipt = msgspec.convert(json.loads(line)["receipt"], Receipt)
-        except ValueError:  # Torn by a loss of power. The model is done again.
+        if not (receipt := _receipt_in(line)):
             return _parse([])
         row = ModelRow(model=receipt.name)
         row.fail(ErrorKind.INTERNAL, f"its rows do not fit the tables: {error}")

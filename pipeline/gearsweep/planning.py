@@ -1,27 +1,58 @@
-"""Gives each file its settings, and finds the settings that reach no model."""
+"""From sources and settings to jobs, and the settings that reach no model."""
 
 import json
 import os
 import shutil
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import pyarrow as pa
 import xxhash
 
-from gearsweep.config import Config, check_settings
-from gearsweep.discovery import Found
+from gearsweep.config import Config, check_settings, load_config
+from gearsweep.discovery import Found, discover
 from gearsweep.errors import UsageError
+from gearsweep.locations import PathLike, locate
 from gearsweep_workers import stores
-from gearsweep_workers.errors import ErrorKind, InvalidGear
-from gearsweep_workers.gears.request import check_dim_names
+from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.job import Job, Plan
 from gearsweep_workers.jobs.names import is_archive
+from gearsweep_workers.jobs.output import Output
 from gearsweep_workers.jobs.settings import Rules, merge
 from gearsweep_workers.jobs.versions import versions
 
 
-def make_jobs(files: Sequence[Found], config: Config) -> list[Job]:
+@dataclass(frozen=True)
+class Order:
+    """All that a sweep is to do."""
+
+    sources: list[str]
+    config: Config
+    jobs: list[Job]
+    plan: Plan
+
+    @property
+    def output(self) -> Output:
+        return Output(self.plan.output)
+
+    @property
+    def local_slots(self) -> int:
+        return min(self.config.workers or machine.cores(), len(self.jobs))
+
+
+def make_order(
+    sources: Sequence[PathLike], out: PathLike, file: PathLike | None, options: Mapping[str, Any]
+) -> Order:
+    if not os.fspath(out):
+        raise UsageError("--out is empty: name a folder")
+    config, output = load_config(file, options), locate(out)
+    # `ray job submit` names its cluster in the environment.
+    config = replace(config, address=config.address or os.environ.get("RAY_ADDRESS") or None)
+    jobs = _make_jobs(discover(sources, output), config)
+    return Order(list(map(locate, sources)), config, jobs, _make_plan(output, jobs, config))
+
+
+def _make_jobs(files: Sequence[Found], config: Config) -> list[Job]:
     rules = Rules(config.top, config.blocks)
     checked = set()
     jobs = []
@@ -49,7 +80,7 @@ def make_jobs(files: Sequence[Found], config: Config) -> list[Job]:
     return jobs
 
 
-def make_plan(output: str, jobs: Sequence[Job], config: Config) -> Plan:
+def _make_plan(output: str, jobs: Sequence[Job], config: Config) -> Plan:
     compilers = [job.settings.compile for job in jobs]
     compilers += [layer.get("compile") for _, layer in config.blocks]
     commands = {tuple(compiler.command) for compiler in compilers if compiler}
@@ -79,23 +110,3 @@ def unmatched(config: Config, names: Iterable[str]) -> list[str]:
 
 def matches_any(config: Config, names: Iterable[str]) -> bool:
     return any(map(Rules({}, config.blocks).matching, names))
-
-
-def check_dims(models: pa.Table) -> None:
-    """Refuse a `dim` name that none of the models that it was meant for has."""
-    found: dict[str, set[str]] = defaultdict(set)
-    unsure = set()
-    columns = ("settings", "dim_names", "gear_type", "error_kind")
-    for settings, names, gear_type, error_kind in zip(
-        *(models[column].to_pylist() for column in columns), strict=True
-    ):
-        if '"dim":' in (settings or ""):
-            for asked in json.loads(settings).get("dim", ()):
-                found[asked].update(names)
-                if not (names or gear_type or error_kind == ErrorKind.INVALID_GEAR):
-                    unsure.add(asked)  # A model that was never read might have had it.
-    try:
-        for asked in found.keys() - unsure:
-            check_dim_names([asked], found[asked])
-    except InvalidGear as error:
-        raise UsageError(str(error)) from None

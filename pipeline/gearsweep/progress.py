@@ -1,17 +1,21 @@
 """Tells the user how a sweep is going: a bar on a terminal, and plain lines anywhere else."""
 
+from __future__ import annotations
+
 import sys
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
-from gearsweep.failures import failure_groups
-from gearsweep.tables import Sweep
 from gearsweep.text import printable
 from gearsweep_workers.jobs.job import Report
 from gearsweep_workers.rows import Status, Verdict
+
+if TYPE_CHECKING:
+    from gearsweep.tables import Sweep
 
 _MOST_CAUSES = 5
 
@@ -67,10 +71,17 @@ class Progress:
         if verdicts:
             counts = (f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
             lines.append(f"Verification: {', '.join(counts)}")
-        groups = failure_groups(sweep) if models[Status.FAILED] > 1 else []
-        lines += [f"  {len(g.models)} x {g.kind}: {g.example}" for g in groups[:_MOST_CAUSES]]
-        if len(groups) > _MOST_CAUSES:
-            lines.append(f"  and {len(groups) - _MOST_CAUSES} more causes")
+        if models[Status.FAILED] > 1 or (models[Status.FAILED] and unchanged):
+            lines += _causes(sweep)
         ending = "Wrote" if sweep.complete else "Stopped early; run again to go on. Wrote"
         lines.append(f"{ending} {sweep.location} in {time.monotonic() - self._start:.1f} s")
         print("\n".join(map(printable, lines)))
+
+
+def _causes(sweep: Sweep) -> list[str]:
+    from gearsweep.failures import failure_groups
+
+    groups = failure_groups(sweep)
+    lines = [f"  {len(g.models)} x {g.kind}: {g.example}" for g in groups[:_MOST_CAUSES]]
+    rest = len(groups) - len(lines)
+    return lines + ([f"  and {rest} more causes"] if rest else [])

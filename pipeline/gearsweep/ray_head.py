@@ -11,7 +11,9 @@ from typing import Any
 from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import persist_port
+from ray._raylet import persist_port  # type: ignore[attr-defined]
+
+from gearsweep import ray_worker
 
 _LEAST_OBJECT_STORE_BYTES = 80 << 20
 _AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")
@@ -62,6 +64,7 @@ def start_node(home: Path, gcs_address: str | None = None, **resources: Any) -> 
         temp_dir=str(home),
         plasma_store_socket_name=str(home / "p"),  # A socket's path has at most 107 bytes.
         raylet_socket_name=str(home / "r"),
+        worker_path=ray_worker.__file__,
         no_monitor=True,
         include_log_monitor=False,
         _system_config=_SYSTEM_CONFIG if is_head else None,

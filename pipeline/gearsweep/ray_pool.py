@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from gearsweep.backlog import Shard
 from gearsweep.errors import ClusterLost, UsageError
 from gearsweep.ray_head import start_node
+from gearsweep.ray_worker import skip_optional_serializers
 from gearsweep_workers.errors import ModelError
 from gearsweep_workers.jobs import tasks
 from gearsweep_workers.jobs.faults import Crashed, MachineOutOfMemory
@@ -44,6 +45,7 @@ class RayPool:
         self._nodes: dict[str, tuple[str, _Resources]] = {}
         self._surveyed = self._last_placeable = time.monotonic()
         if home:
+            skip_optional_serializers()
             address = start_node(home, num_cpus=workers)
         elif address:
             _check_address(address)

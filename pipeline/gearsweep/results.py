@@ -1,14 +1,19 @@
 """Makes a sweep's tables from its ledger."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from gearsweep import tables
-from gearsweep.config import Config
+from gearsweep.errors import UsageError
 from gearsweep.ledger import Ledger
+from gearsweep.planning import Order
 from gearsweep.reproduce import reproduce_command
+from gearsweep_workers.errors import ErrorKind, InvalidGear
+from gearsweep_workers.gears.request import check_dim_names
 from gearsweep_workers.jobs.job import Job
 from gearsweep_workers.jobs.names import readable
 from gearsweep_workers.jobs.settings import Rules
@@ -16,12 +21,10 @@ from gearsweep_workers.jobs.versions import versions
 from gearsweep_workers.rows import Status
 
 
-def tabulate(
-    location: str, ledger: Ledger, jobs: Sequence[Job], stale: Iterable[Job], config: Config
-) -> tables.Sweep:
-    """Return the rows of these jobs, bar those that were stale and have not been renewed."""
+def tabulate(order: Order, ledger: Ledger, stale: Iterable[Job]) -> tables.Sweep:
+    """Return the rows of an order's jobs, bar those that were stale and have not been renewed."""
     stale_names = {job.name for job in stale}
-    job_of = dict(sorted(_models(ledger, jobs, stale_names), key=lambda pair: pair[0]))
+    job_of = dict(sorted(_models(ledger, order.jobs, stale_names), key=lambda pair: pair[0]))
     found = tables.split(ledger.results(job_of))
     # These columns can change while a model's outputs do not, so the ledger does not keep them.
     statuses = found["models"]["status"].to_pylist()
@@ -30,7 +33,7 @@ def tabulate(
         for (name, job), status in zip(job_of.items(), statuses, strict=True)
         if status == Status.FAILED
     }
-    known = Rules({}, [(pattern, {}) for pattern in config.known_failures])
+    known = Rules({}, [(pattern, {}) for pattern in order.config.known_failures])
     found["models"] = _with_columns(
         found["models"],
         source=[readable(job.source) for job in job_of.values()],
@@ -42,9 +45,9 @@ def tabulate(
         column = [commands.get(name) if status == Status.FAILED else None for name, status in gears]
         found["gears"] = _with_columns(found["gears"], reproduce=column)
     return tables.Sweep(
-        location,
+        order.output.location,
         **found,
-        settings=config.as_written(),
+        settings=order.config.as_written(),
         versions=versions(),
         complete=stale_names <= ledger.renewed,
     )
@@ -69,3 +72,23 @@ def _with_columns(table: pa.Table, **columns: list[Any]) -> pa.Table:
         index = table.schema.get_field_index(name)
         table = table.set_column(index, name, pa.array(values, table.schema.field(name).type))
     return table
+
+
+def check_dims(models: pa.Table) -> None:
+    """Refuse a `dim` name that none of the models that it was meant for has."""
+    found: dict[str, set[str]] = defaultdict(set)
+    unsure = set()
+    columns = ("settings", "dim_names", "gear_type", "error_kind")
+    for settings, names, gear_type, error_kind in zip(
+        *(models[column].to_pylist() for column in columns), strict=True
+    ):
+        if '"dim":' in (settings or ""):
+            for asked in json.loads(settings).get("dim", ()):
+                found[asked].update(names)
+                if not (names or gear_type or error_kind == ErrorKind.INVALID_GEAR):
+                    unsure.add(asked)  # A model that was never read might have had it.
+    try:
+        for asked in found.keys() - unsure:
+            check_dim_names([asked], found[asked])
+    except InvalidGear as error:
+        raise UsageError(str(error)) from None

@@ -5,21 +5,19 @@ same backlog, in the same sandboxes.
 """
 
 import math
-import os
-import queue
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from gearsweep.backlog import Backlog, Shard
 from gearsweep.cluster import Cluster, is_local
-from gearsweep.config import Config
 from gearsweep.errors import ClusterLost, UsageError
+from gearsweep.local_pool import LocalPool
+from gearsweep.planning import Order
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.faults import Crashed
-from gearsweep_workers.jobs.job import Job, Needs, Plan, Report
-from gearsweep_workers.jobs.tasks import Outcome, model_sandbox, run_shard
+from gearsweep_workers.jobs.job import Job, Needs, Report
+from gearsweep_workers.jobs.tasks import Outcome
 from gearsweep_workers.jobs.versions import versions
 from gearsweep_workers.jobs.worker import InProcess, Worker
 
@@ -27,84 +25,35 @@ _MOST_SAMPLES = 100
 _POLL_SECONDS = 0.05
 _SHARE_OF_MEMORY = 0.8
 
-
-def schedule(
-    plan: Plan, jobs: Sequence[Job], token: str, config: Config, warn: Callable[[str], None]
-) -> Generator[Report, None, None]:
-    """Run the jobs, and yield a report on each model. Closing the generator stops everything."""
-    compilers = (job.settings.compile for job in jobs)
-    resources = {repr(c.resources): c.resources for c in compilers if c and c.resources}
-    # Models are spread over many folders, so one from each of the top ones stands for the rest.
-    samples = {job.name.split("/")[0] if "/" in job.name else "": job for job in jobs if job.size}
-    sources = [job.source for job in samples.values()][:_MOST_SAMPLES]
-    needs = Needs(token, sources, versions(), list(resources.values()))
-    cores = config.workers or machine.cores()
-    slots = min(cores, len(jobs))
-    address = config.address or os.environ.get("RAY_ADDRESS")  # As `ray job submit` sets it.
-    if is_local(address):
-        plan = replace(plan, threads=cores // slots)
-    cluster = Cluster(plan, needs, address, config.workers, slots)
-    return Scheduler(plan, jobs, cluster, warn).reports()
-
-
-class LocalPool:
-    """Sandboxes on this machine, each watched by a thread."""
-
-    def __init__(self, plan: Plan, slots: int) -> None:
-        self._plan = plan
-        self._sandboxes = [model_sandbox() for _ in range(slots)]
-        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for index in range(slots):
-            self._idle.put(index)
-        self._threads = ThreadPoolExecutor(slots)
-        self._running: dict[Future[list[Outcome]], int] = {}
-
-    def exchange(self, shards: Sequence[Shard], patience: float) -> dict[int, list[Outcome]]:
-        """Start these shards, and return those that have ended, by their numbers."""
-        for shard in shards:
-            self._running[self._threads.submit(self._run, shard)] = shard.number
-        done, _ = wait(self._running, patience, FIRST_COMPLETED)
-        return {self._running.pop(future): future.result() for future in done}
-
-    def rest(self) -> None:
-        """Give back the sandboxes' memory, once they are all idle."""
-        if not self._running:
-            for sandbox in self._sandboxes:
-                sandbox.rest()
-
-    def close(self) -> None:
-        for sandbox in self._sandboxes:
-            sandbox.close()
-        self._threads.shutdown(cancel_futures=True)
-
-    def _run(self, shard: Shard) -> list[Outcome]:
-        index = self._idle.get()
-        try:
-            return run_shard(self._plan, shard.jobs, self._sandboxes[index], f"local-{index}")
-        finally:
-            self._idle.put(index)
+_Ended = dict[int, list[Outcome]]
 
 
 class Scheduler:
     def __init__(
         self,
-        plan: Plan,
+        order: Order,
         jobs: Sequence[Job],
-        cluster: Cluster,
+        token: str,
+        pool: LocalPool,
         warn: Callable[[str], None],
     ) -> None:
-        self._plan = plan
+        address, needs = order.config.address, _needs(jobs, token)
+        self._plan, workers, self._memory = order.plan, order.config.workers, math.inf
+        self._local_slots = min(order.local_slots, len(jobs))
+        if is_local(address):
+            cores = min(workers or machine.cores(), machine.cores())
+            self._plan = replace(self._plan, threads=max(1, cores // self._local_slots))
+            workers, self._memory = self._local_slots, machine.memory_bytes() * _SHARE_OF_MEMORY
+        self._may_work_here = address is None and is_local(address) and not needs.resources
+        self._cluster = Cluster(self._plan, needs, address, workers)
         self._backlog = Backlog(jobs)
-        self._cluster: Cluster | None = cluster
+        self._pool = pool
         self._warn = warn
-        self._local_slots = cluster.local_slots
-        self._may_work_here = cluster.is_optional
-        self._memory = machine.memory_bytes() * _SHARE_OF_MEMORY if cluster.is_local else math.inf
-        self._pool = LocalPool(plan, cluster.local_slots)
         self._here: dict[int, Shard] = {}
         self._on_ray: dict[int, Shard] = {}
 
     def reports(self) -> Generator[Report, None, None]:
+        """Run the jobs, and yield a report on each model. Closing this stops everything."""
         try:
             while self._backlog or self._here or self._on_ray:
                 for number, outcomes in self._step().items():
@@ -113,46 +62,49 @@ class Scheduler:
                         yield from self._settle(job, shard, outcome)
         finally:
             self._pool.close()
-            if self._cluster:
-                self._cluster.close()
+            self._cluster.close()
 
-    def _step(self) -> dict[int, list[Outcome]]:
+    def _step(self) -> _Ended:
         """Fill the free slots, and wait a moment for shards to end."""
         try:
-            if self._cluster and self._cluster.is_ready(
-                0 if self._may_work_here else _POLL_SECONDS
-            ):
-                self._pool.rest()
-                shards = self._take(self._cluster.slots, self._on_ray)
-                ended = self._cluster.exchange(shards, _POLL_SECONDS if self._on_ray else 0)
-                return ended | self._pool.exchange([], 0 if self._on_ray else _POLL_SECONDS)
+            if not self._may_work_here:
+                self._cluster.start()
+                return self._step_on_ray() if self._cluster.is_ready(_POLL_SECONDS) else {}
+            return self._step_on_ray() if self._cluster.is_ready(0) else self._step_here()
         except ClusterLost as error:
             if not self._may_work_here:
-                raise UsageError(f"{error}. Run the same command again to go on") from None
+                raise UsageError(str(error)) from None
             self._warn(f"{error}. The sweep goes on without Ray")
-            self._drop_cluster()
-            lost = Crashed(str(error))
-            return {n: [lost] * len(shard.jobs) for n, shard in self._on_ray.items()}
-        if not self._may_work_here:
-            if self._cluster:
-                self._cluster.start()
-            return {}
-        ended = self._pool.exchange(self._take(self._local_slots, self._here), 0)
-        if self._cluster and self._backlog:
+            self._cluster.close()
+            return {n: [Crashed(str(error))] * len(lost.jobs) for n, lost in self._on_ray.items()}
+
+    def _step_here(self) -> _Ended:
+        self._pool.submit(self._plan, self._take(self._local_slots, self._here))
+        if self._backlog:
             self._cluster.start()
-        elif self._cluster:  # Everything is under way, so Ray would come too late.
-            self._drop_cluster()
-        return ended or self._pool.exchange([], _POLL_SECONDS)
+        else:  # Everything is under way, so Ray would come too late.
+            self._cluster.close()
+        return self._pool.collect(_POLL_SECONDS)
+
+    def _step_on_ray(self) -> _Ended:
+        self._pool.rest()
+        shards = self._take(self._cluster.slots, self._on_ray)
+        if not self._on_ray:
+            return self._pool.collect(_POLL_SECONDS)
+        return self._cluster.exchange(shards, _POLL_SECONDS) | self._pool.collect(0)
 
     def _take(self, slots: int, running: dict[int, Shard]) -> list[Shard]:
-        shards = []
-        while len(busy := [*self._here.values(), *self._on_ray.values()]) < slots:
+        busy = [*self._here.values(), *self._on_ray.values()]
+        taken, shards = sum(shard.memory for shard in busy), []
+        for _ in range(slots - len(busy)):
             # A shard that is larger than the machine still gets its try, alone.
-            room = self._memory - sum(shard.memory for shard in busy) if busy else math.inf
-            if not (shard := self._backlog.take(slots, room)):
+            if not (
+                shard := self._backlog.take(slots, self._memory - taken if taken else math.inf)
+            ):
                 break
             running[shard.number] = shard
             shards.append(shard)
+            taken += shard.memory
         return shards
 
     def _settle(self, job: Job, shard: Shard, outcome: Outcome) -> list[Report]:
@@ -162,7 +114,11 @@ class Scheduler:
             return []
         return [Worker(self._plan, InProcess(), "driver").fail(job, outcome, time.time())]
 
-    def _drop_cluster(self) -> None:
-        if self._cluster:
-            self._cluster.close()
-        self._cluster = None
+
+def _needs(jobs: Sequence[Job], token: str) -> Needs:
+    compilers = (job.settings.compile for job in jobs)
+    resources = {repr(c.resources): c.resources for c in compilers if c and c.resources}
+    # One file from each top folder stands for the rest.
+    samples = {job.name.split("/")[0] if "/" in job.name else "": job for job in jobs if job.size}
+    sources = [job.source for job in samples.values()][:_MOST_SAMPLES]
+    return Needs(token, sources, versions(), list(resources.values()))

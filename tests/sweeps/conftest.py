@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from gearsweep import sweeps
+from gearsweep.local_pool import LocalPool
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,8 @@ def out(tmp_path):
 @pytest.fixture
 def in_process(monkeypatch):
     """Runs sweeps without starting a process, for tests that are not about scheduling."""
-    monkeypatch.setattr(sweeps._Run, "execute", sweeps._Conversion.execute)
+    monkeypatch.setattr(sweeps.Run, "execute", sweeps.Conversion.execute)
+    monkeypatch.setattr(LocalPool, "start", lambda _: None)
 
 
 @pytest.fixture

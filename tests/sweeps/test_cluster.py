@@ -6,7 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
 import pytest
 
 import gearsweep
@@ -38,9 +37,11 @@ def add_node(monkeypatch, attempts):
         node.kill()
 
 
-def test_a_node_is_killed_midway(tmp_path, out, add_node, attempts):
-    head, doomed = add_node(), add_node()
-    names = [f"slow{i:02}.onnx" for i in range(40)]
+def test_a_node_is_killed_midway(tmp_path, out, add_node, attempts, monkeypatch):
+    head, in_hand = add_node(), tmp_path / "in_hand"
+    monkeypatch.setenv("DOOMED", str(in_hand))  # The next node stops at its third model.
+    doomed = add_node()
+    names = [f"slow{i:02}.onnx" for i in range(48)]
     driver = start(
         "run",
         make_zoo(tmp_path / "zoo", *names),
@@ -50,17 +51,11 @@ def test_a_node_is_killed_midway(tmp_path, out, add_node, attempts):
         "--address",
         head.address,
     )
-
-    def has_converted():
-        workers = psutil.Process(doomed.process.pid).children(recursive=True)
-        records = b"".join(path.read_bytes() for path in out.glob(".gearsweep/journal/*.record"))
-        return any(f':ray-{worker.pid}"'.encode() in records for worker in workers)
-
-    wait_until(has_converted)
+    wait_until(in_hand.exists)
     doomed.kill()
     output = driver.communicate(timeout=120)[0]
     assert by_model(gearsweep.load(out), "status") == dict.fromkeys(names, "ok"), output
-    assert len(attempts()) > len(names)  # The lost shard was done again.
+    assert attempts().count(in_hand.read_text()) == 2
     assert not (out / ".gearsweep/staging").exists()
 
 

@@ -12,6 +12,7 @@ import pytest
 import gearsweep
 from gearsweep import planning, sweeps
 from gearsweep_workers import stores
+from gearsweep_workers.jobs.output import Output
 from sweeps.zoos import (
     LONG,
     assert_nothing_is_left,
@@ -47,7 +48,7 @@ def sweep(zoo, out, in_process):
 def test_an_unchanged_sweep_starts_nothing(zoo, out, sweep, monkeypatch):
     write(zoo / "broken.onnx", b"")
     first = sweep()
-    monkeypatch.setattr(sweeps._Run, "execute", None)
+    monkeypatch.setattr(sweeps.Run, "execute", None)
     (out / "gears.parquet").unlink()
     second = sweep(timeout=5, workers=3)
     assert (second.models, second.gears) == (first.models, gearsweep.load(out).gears)
@@ -126,6 +127,18 @@ def test_a_narrower_sweep_loses_no_work(zoo, out, sweep):
     assert redone(first, sweep()) == set()
 
 
+def test_gears_outlive_a_source_that_the_next_sweep_does_not_ask_for(zoo, out, sweep):
+    gearsweep.convert(zoo / "a.onnx", out)
+    (zoo / "a.onnx").unlink()
+    gearsweep.convert(zoo / "b.onnx", out)
+    gearsweep.run(zoo / "sub", out=out)
+    assert sorted(path.name for path in (out / "models").iterdir()) == [
+        "a.onnx",
+        "b.onnx",
+        "c.onnx",
+    ]
+
+
 def test_a_sweep_without_a_later_column_still_loads(out, sweep):
     sweep()
     pq.write_table(
@@ -196,6 +209,7 @@ def test_a_kill_between_any_two_writes_resumes_to_the_same_result(
         with monkeypatch.context() as patch:
             for name in ("write_bytes", "move", "remove", "remove_tree"):
                 patch.setattr(stores, name, failing_from(count, getattr(stores, name)))
+            patch.setattr(Output, "_append", failing_from(count, Output._append))
             with suppress(Killed):
                 sweep(verify=False)
                 break

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISREG
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from gearsweep_workers.remote_stores import ArrowStore
 
+T = TypeVar("T")
+
+_REQUESTS_IN_FLIGHT = 32
 MISSING = "missing"
 """The stamp of a file that is not there."""
 
@@ -118,6 +122,17 @@ def remove_tree(folder: str) -> None:
         _store(folder).remove_tree(folder)
     else:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def map_over(function: Callable[[str], T], locations: Sequence[str]) -> Iterator[T]:
+    """Like `map`, but with many requests to a store in flight at once."""
+    if not any(map(is_remote, locations)):
+        yield from map(function, locations)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+        yield from pool.map(function, locations)
 
 
 def _store(url: str) -> ArrowStore:

@@ -1,6 +1,7 @@
 """On the PYTHONPATH, makes a worker meet the fault that a model's name asks for."""
 
 import ctypes
+import itertools
 import os
 import sys
 import time
@@ -12,6 +13,8 @@ if (
 ):
     from gearsweep_workers import convert
 
+    converted = itertools.count(1)
+
     def convert_model(path, folder, name, *arguments, real=convert.convert_model, **options):
         attempts = Path(os.environ["SABOTAGE_LOG"])
         is_first = name not in attempts.read_text().split()
@@ -22,6 +25,9 @@ if (
             ctypes.string_at(0)
         if "hang" in name or ("stall" in name and is_first):
             ctypes.PyDLL(None).sleep(600)  # In native code, holding the GIL.
+        if os.environ.get("DOOMED") and next(converted) == 3:
+            Path(os.environ["DOOMED"]).write_text(name)
+            time.sleep(600)
         if "hog" in name:
             _hoard = [bytes([1]) * 10_000_000 for _ in range(100)]
             time.sleep(600)

@@ -5,14 +5,15 @@ whenever a sweep is killed, each file that it wrote is known to be ours, and non
 unfinished counts as done.
 """
 
-import json
+import os
+import shutil
+import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-import xxhash
+from typing import NamedTuple
 
 from gearsweep_workers import stores
 from gearsweep_workers.jobs.job import Entry, OutputFile, Receipt, Report, State
@@ -20,7 +21,7 @@ from gearsweep_workers.jobs.scratch import scratch_folder
 
 MODELS = "models"
 STATE = ".gearsweep"
-CLAIM, RECORD = ".claim", ".record"
+CLAIMS, RECORDS = ".claims", ".records"
 _TABLE_BYTES, _ROW_BYTES = 300_000, 500
 
 
@@ -28,28 +29,34 @@ def model_folder(name: str) -> str:
     return f"{MODELS}/{name}"
 
 
-def journal_key(name: str) -> str:
-    return xxhash.xxh3_128_hexdigest(name.encode())
+class Scratch(NamedTuple):
+    sources: Path
+    staged: Path
 
 
 class Output:
     def __init__(self, location: str) -> None:
         self.location = location
         self.state = f"{location}/{STATE}"
+        self.ledger = f"{self.state}/ledger.parquet"
         self.lock = f"{self.state}/lock"
         self.journal = f"{self.state}/journal"
         self.staging = f"{self.state}/staging"
         self.is_remote = stores.is_remote(location)
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """Yield a folder to work in, from which files reach their places by a mere rename."""
-        with (
-            scratch_folder()
-            if self.is_remote
-            else TemporaryDirectory(dir=self.staging, ignore_cleanup_errors=True)
-        ) as folder:
-            yield Path(folder)
+    def scratch(self) -> Iterator[Scratch]:
+        """Name folders to work in, from which files reach their places by a mere rename.
+
+        Neither is made beforehand: a plain model needs just one, which becomes its output folder.
+        """
+        with ExitStack() as stack:
+            parent = stack.enter_context(scratch_folder()) if self.is_remote else Path(self.staging)
+            stem = os.urandom(8).hex()
+            scratch = Scratch(parent / f"{stem}.sources", parent / f"{stem}.gears")
+            for folder in scratch:
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            yield scratch
 
     @contextmanager
     def open_staging(self, models: int) -> Iterator[None]:
@@ -58,7 +65,8 @@ class Output:
             yield
             return
         stores.remove_tree(self.staging)
-        Path(self.staging).mkdir(exist_ok=True)
+        for folder in (self.staging, self.journal):
+            Path(folder).mkdir(exist_ok=True)
         try:
             with suppress(OSError):
                 Path(self.staging, "reserve").write_bytes(bytes(_TABLE_BYTES + _ROW_BYTES * models))
@@ -71,7 +79,7 @@ class Output:
         receipt = entry.receipt
         if old or receipt.outputs:
             claim = Entry(replace(receipt, state=State.CLAIMED, outputs=old + receipt.outputs))
-            stores.write_bytes(self._journal_file(receipt, CLAIM), claim.encode())
+            self._append(CLAIMS, claim.encode())
         self.remove(old)
         if staged and receipt.outputs:
             self._move(staged, receipt)
@@ -79,16 +87,8 @@ class Output:
 
     def record(self, entry: Entry) -> Report:
         report = report_of(entry)
-        stores.write_bytes(self._journal_file(entry.receipt, RECORD), report.line)
+        self._append(RECORDS, report.line)
         return report
-
-    def claimed(self, receipt: Receipt) -> list[OutputFile]:
-        """Return the files that an earlier attempt in this sweep may have left."""
-        try:
-            claim = json.loads(stores.read_bytes(self._journal_file(receipt, CLAIM)))
-        except FileNotFoundError:
-            return []
-        return [OutputFile(**file) for file in claim["receipt"]["outputs"]]
 
     def holds(self, files: Iterable[OutputFile]) -> bool:
         found = ((stores.stat(f"{self.location}/{file.path}"), file) for file in files)
@@ -116,8 +116,14 @@ class Output:
         for file in sorted(receipt.outputs, key=lambda file: -file.size):
             stores.move(staged / file.path[len(folder) + 1 :], f"{self.location}/{file.path}")
 
-    def _journal_file(self, receipt: Receipt, suffix: str) -> str:
-        return f"{self.journal}/{journal_key(receipt.name)}{suffix}"
+    def _append(self, kind: str, line: bytes) -> None:
+        """Add to the journal, in a file that no one else writes, as NFS and stores require."""
+        if self.is_remote:
+            stores.write_bytes(f"{self.journal}/{time.time_ns()}-{os.urandom(8).hex()}{kind}", line)
+            return
+        writer = f"{os.uname().nodename}-{threading.get_native_id()}"
+        with Path(self.journal, writer + kind).open("ab") as file:
+            file.write(b"\n" + line)  # The line before may have been cut short.
 
 
 def report_of(entry: Entry) -> Report:

@@ -83,7 +83,7 @@ class _StrictHeader(tarfile.TarInfo):
     """Python takes a missing or damaged header for a tar's end, and so drops members unseen."""
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile, /) -> Self:  # type: ignore[override]
+    def fromtarfile(cls, archive: tarfile.TarFile, /) -> Self:
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
@@ -101,7 +101,7 @@ class _Unpacker:
     def new_folder(self) -> Path:
         self._folders += 1
         folder = self._scratch / f"unpacked{self._folders}"
-        folder.mkdir()
+        folder.mkdir(parents=True)
         return folder
 
     def archive(self, name: str, path: Path, depth: int) -> Iterator[Member]:

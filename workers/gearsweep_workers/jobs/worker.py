@@ -80,7 +80,6 @@ class Worker:
         self._sign(row, job, started)
         entry, old = Entry(receipt, ModelResult(row)), job.old_outputs(name)
         with suppress(OSError):
-            old = old + self._output.claimed(receipt)
             return self._output.publish(entry, None, old)
         # The disk is full or the store is away. The driver still gets the row.
         receipt.state, receipt.outputs = State.RETRY, old
@@ -88,13 +87,13 @@ class Worker:
 
     def _file(self, job: Job) -> Iterator[Report]:
         with self._output.scratch() as scratch:
-            members = self._call(job, job.name, steps.fetch, job.name, job.source, scratch)
+            members = self._call(job, job.name, steps.fetch, job.name, job.source, scratch.sources)
             for member in members:
                 if job.only in (None, member.name):
                     started = time.time()
-                    outcome = _attempt(job, partial(self._model, job, member, scratch / "staged"))
+                    outcome = _attempt(job, partial(self._model, job, member, scratch.staged))
                     if isinstance(outcome, ModelError):
-                        shutil.rmtree(scratch / "staged", ignore_errors=True)
+                        shutil.rmtree(scratch.staged, ignore_errors=True)
                         outcome = self.fail(job, outcome, started, member)
                     yield outcome
         names = [member.name for member in members]
