@@ -120,13 +120,6 @@ def test_atc_keeps_the_written_order_and_a_session_the_models():
     assert (session.listed, session.values) == (["y", "x"], [[7, 1], [9, 2]])
 
 
-def test_a_datasets_outputs_take_their_entries_in_its_own_order():
-    options = ModelOptions(ge=GeOptions("a:-1,6;b:-1", "1,7;2,9", 0))
-    inputs = types({"next_2": (None, 6), "next_10": (None,), "rate": ()})
-    found = plan_gears(options, inputs, framework="ge", dataset=["next_2", "next_10"])
-    assert found.gears[1] == {"next_2": (2, 6), "next_10": (9,), "rate": ()}
-
-
 def test_explicit_gears_may_part_dims_of_one_name_and_fill_in_the_rest():
     assert shapes_of("mask", BERT, gears=[{"ids": [1, 8], "mask": [1, 9]}]) == [(1, 9)]
     assert shapes_of("mask", BERT, gears=[{"ids": [2, 8]}]) == [(2, 8)]

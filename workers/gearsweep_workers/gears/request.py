@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
@@ -110,12 +110,10 @@ def plan_gears(
     *,
     framework: Literal["onnx", "ge"] = "onnx",
     formats: Mapping[str, str] = MappingProxyType({}),
-    dataset: Sequence[str] = (),
 ) -> GearPlan:
     """Work out the gears. They may change dims that the model fixes, which a later stage judges.
 
     `inputs` are in the model's order, and `formats` are the inputs' own in a GE graph.
-    `dataset` names the inputs that stand for a GetNext node's outputs, in that node's order.
     """
     request = parse_request(options)
     if framework == "onnx" and options.input_format not in (None, *_ONNX_FORMATS):
@@ -129,7 +127,7 @@ def plan_gears(
         gears = _explicit_gears(options.gears, inputs)
         axes = _varying_axes(gears)
     else:
-        notes = _lay_over(pattern, request, options, formats, dataset)
+        notes = _lay_over(pattern, request, options, formats)
         gears = pattern.gears()
         axes = _slot_axes(pattern)
     listed = pattern.listed or list(axes)
@@ -155,11 +153,7 @@ def plan_gears(
 
 
 def _lay_over(
-    pattern: Pattern,
-    request: Request,
-    options: ModelOptions,
-    formats: Mapping[str, str],
-    dataset: Sequence[str],
+    pattern: Pattern, request: Request, options: ModelOptions, formats: Mapping[str, str]
 ) -> list[str]:
     """Apply every option but explicit gears, and say which had no effect."""
     notes = []
@@ -169,7 +163,7 @@ def _lay_over(
     if (node_type := options.ge.dynamicNodeType) is None:
         for name, entry in request.entries:
             pattern.list_entry(request.flag, name, entry, ranged=ranged and not options.dim)
-    elif sources := _session_sources(pattern.inputs, node_type, dataset):
+    elif sources := [name for name in pattern.inputs if (_DATASET_INPUT in name) != node_type]:
         list_by_position(pattern, request, sources)
     else:
         return [f"no gears were made: no input is of the kind ge.dynamicNodeType = {node_type}"]
@@ -190,14 +184,6 @@ def _lay_over(
     if pattern.factors or (pattern.listed and not ranged):
         check_settled(pattern, request, unused)
     return notes
-
-
-def _session_sources(inputs: Iterable[str], node_type: int, dataset: Sequence[str]) -> list[str]:
-    """Return the inputs that a GE session pairs with ge.inputShape's entries, in its order."""
-    if dataset and node_type == 0:
-        return list(dataset)
-    plain = (name for name in inputs if name not in dataset)
-    return sorted(name for name in plain if (_DATASET_INPUT in name) == (node_type == 0))
 
 
 def _explicit_gears(asked: list[dict[str, list[int]]], inputs: Mapping[str, Type]) -> list[Gear]:

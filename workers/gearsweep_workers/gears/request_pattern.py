@@ -283,7 +283,8 @@ def place_dims(pattern: Pattern, request: Request) -> None:
 
 
 def list_by_position(pattern: Pattern, request: Request, sources: list[str]) -> None:
-    """Pair ge.inputShape's entries with the sources by position, as a GE session does."""
+    """Pair ge.inputShape's entries with the sources in order of name, as a GE session does."""
+    sources = sorted(sources, key=str.encode)
     order = f"list {', '.join(map(repr, sources))} in that order"
     if len(request.entries) != len(sources):
         raise InvalidGear(
