@@ -87,19 +87,36 @@ function conversionsText({ conversions_before: before, conversions: after }) {
 const paragraphs = (tone, texts) =>
   texts.filter(Boolean).map((text) => h("p", { class: tone }, text));
 
-function gearRows(gear) {
-  const cells = GEAR_COLUMNS.map(([, kind, show]) => h("td", { class: kind }, show(gear)));
-  const dynamic =
-    gear.dynamic_tensors && `${counted(gear.dynamic_tensors, "tensor")} stayed dynamic`;
+function gearNotes(gear) {
   const causes = gear.dynamic_causes.length ? `: ${gear.dynamic_causes.join("; ")}` : "";
-  const notes = [
-    !gear.error && gear.verification_reason,
-    dynamic && dynamic + causes,
-    ...gear.notes,
-  ];
-  const remarks = [...paragraphs("error", [gear.error]), ...paragraphs("note", notes)];
-  const remark = h("td", { colspan: cells.length - 1 }, remarks);
-  return [h("tr", {}, cells), remarks.length > 0 && h("tr", { class: "remarks" }, h("td"), remark)];
+  const dynamic = `${counted(gear.dynamic_tensors, "tensor")} stayed dynamic${causes}`;
+  const unproven = !gear.error && gear.verification_reason;
+  const notes = [unproven && `${gear.verification}: ${unproven}`, gear.dynamic_tensors && dynamic];
+  return [...notes, ...gear.notes].filter(Boolean);
+}
+
+// A note that every gear has is shown once, below them.
+function gearTable(gears) {
+  const notes = gears.map(gearNotes);
+  const shared = notes[0].filter((note) => notes.every((others) => others.includes(note)));
+  const rows = gears.map((gear, index) => {
+    const cells = GEAR_COLUMNS.map(([, kind, show]) => h("td", { class: kind }, show(gear)));
+    const own = notes[index].filter((note) => !shared.includes(note));
+    const remarks = [...paragraphs("error", [gear.error]), ...paragraphs("note", own)];
+    const remark = h("td", { colspan: cells.length - 1 }, remarks);
+    return [
+      h("tr", {}, cells),
+      remarks.length > 0 && h("tr", { class: "remarks" }, h("td"), remark),
+    ];
+  });
+  const head = GEAR_COLUMNS.map(([title, kind]) => h("th", { class: kind }, title));
+  const table = h(
+    "table",
+    { class: "gears" },
+    h("thead", {}, h("tr", {}, head)),
+    h("tbody", {}, rows),
+  );
+  return [table, ...paragraphs("note", shared)];
 }
 
 function modelDetails(model, stages) {
@@ -118,7 +135,6 @@ function modelDetails(model, stages) {
       .join(", "),
   }).filter(([, value]) => value);
   const gearsSayWhy = model.gears.some((gear) => gear.error);
-  const head = GEAR_COLUMNS.map(([title, kind]) => h("th", { class: kind }, title));
   return [
     h(
       "dl",
@@ -131,13 +147,7 @@ function modelDetails(model, stages) {
     paragraphs("error", [!gearsSayWhy && model.error]),
     paragraphs("note", model.notes),
     command(model.reproduce),
-    model.gears.length > 0 &&
-      h(
-        "table",
-        { class: "gears" },
-        h("thead", {}, h("tr", {}, head)),
-        h("tbody", {}, model.gears.map(gearRows)),
-      ),
+    model.gears.length > 0 && gearTable(model.gears),
   ];
 }
 
@@ -172,8 +182,8 @@ function modelTable(models, stages) {
     const cells = MODEL_COLUMNS.map(({ show, numeric }) =>
       h("td", { class: numeric && "numeric" }, show ? show(model) : button),
     );
-    const details = h("td", { colspan: cells.length });
-    const holder = h("tr", { class: "details" }, details);
+    const details = h("div", { class: "scroll" });
+    const holder = h("tr", { class: "details" }, h("td", { colspan: cells.length }, details));
     const setOpen = (open) => {
       opened[open ? "add" : "delete"](model);
       button.setAttribute("aria-expanded", open);
