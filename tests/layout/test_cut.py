@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from gearsweep_workers.layout.cut import KEEP, SWITCH, maximum_flow_cut, minimum_cut
+from gearsweep_workers.layout import flow
+from gearsweep_workers.layout.cut import minimum_cut
+from gearsweep_workers.layout.flow import KEEP, SWITCH, maximum_flow_cut
 
 
 def cost(edges, switched):
@@ -12,9 +14,11 @@ def cost(edges, switched):
 
 
 @pytest.mark.parametrize("solve", [minimum_cut, maximum_flow_cut])
+@pytest.mark.parametrize("arcs_for_scipy", [0, 10**6])
 @pytest.mark.parametrize("scale", [1, 2**31, 2**90])
-def test_the_cut_is_the_cheapest_at_any_scale(solve, scale):
+def test_the_cut_is_the_cheapest_at_any_scale(solve, scale, arcs_for_scipy, monkeypatch):
     """Weights differ in their top bits and their lowest, so no rounding gets the answer."""
+    monkeypatch.setattr(flow, "_FEWEST_ARCS_FOR_SCIPY", arcs_for_scipy)
     for seed in range(60):
         draw = random.Random(seed)
         size = draw.randint(4, 11)

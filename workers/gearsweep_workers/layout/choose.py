@@ -13,11 +13,12 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gearsweep_workers.dtypes import byte_count
-from gearsweep_workers.layout.cut import KEEP, SWITCH, minimum_cut
+from gearsweep_workers.layout.cut import minimum_cut
+from gearsweep_workers.layout.flow import KEEP, SWITCH
 from gearsweep_workers.layout.network import Network, Operator, Port
 from gearsweep_workers.layout.offers import Offers
-from gearsweep_workers.layout.recipes import Layout, memory_order
-from gearsweep_workers.layout.rules import Plan
+from gearsweep_workers.layout.recipes import Layout, as_is, memory_order
+from gearsweep_workers.layout.rules import UNCHANGED, Plan
 
 _ASSUMED_OPEN_DIM = 256
 _MOST_VISITS = 32  # Of one value. Real models need a few; the limit keeps any model's time linear.
@@ -39,10 +40,14 @@ class _Value:
         size = math.prod([dim if type(dim) is int else _ASSUMED_OPEN_DIM for dim in self.shape])
         cost = byte_count(value_type.dtype, size) * network.repeats.get(name, 1)
         self.weight = cost * _BYTE + _CONVERSION
-        self.ports = {port: network.layout_at(*port) for port in network.ports[name]}
+        self.ports: dict[Port, Layout] = {}
         self.tally: dict[Layout, int] = {}
         """How many ports have each layout."""
-        for layout in self.ports.values():
+        own = as_is(len(self.shape))
+        for port in network.ports[name]:
+            operator, at = port
+            is_own = operator.plan is UNCHANGED and operator.values[at] == name
+            layout = self.ports[port] = own if is_own else network.layout_at(operator, at)
             self.tally[layout] = self.tally.get(layout, 0) + 1
         self.visits = 0
 

@@ -1,25 +1,17 @@
-"""Exact minimum cuts of hypergraphs, with weights of any size.
+"""Exact minimum cuts of hypergraphs.
 
-Networks are mostly chains and small diamonds, which safe contractions dissolve. SciPy is slow to
-load, and is called only when they leave more than a few vertices.
+Networks are mostly chains and small diamonds, which safe contractions dissolve in linear time.
+A maximum flow decides what they leave.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import combinations
 
-import numpy as np
+from gearsweep_workers.layout.flow import KEEP, SWITCH, Edges, maximum_flow_cut
 
-KEEP, SWITCH = 0, 1
 _MOST_EDGES_TO_CONTRACT = 24
-_MOST_TO_ENUMERATE = 6
-_CAPACITY_BITS = 29  # SciPy adds capacities to flows in 32 signed bits.
-
-Edges = Mapping[frozenset[int], int]
-"""Each set of vertices, and what it costs to have them on both sides."""
 
 
 def minimum_cut(edges: Edges) -> set[int]:
@@ -29,20 +21,11 @@ def minimum_cut(edges: Edges) -> set[int]:
     graph = _Hypergraph(edges)
     graph.contract()
     rest = graph.edges()
-    free = sorted(set().union(*rest) - {KEEP, SWITCH})
-    side = maximum_flow_cut(rest) if len(free) > _MOST_TO_ENUMERATE else _cheapest_side(rest, free)
+    side = maximum_flow_cut(rest) if rest else {SWITCH}
     for vertex, leader in reversed(graph.merges):
         if leader in side:
             side.add(vertex)
     return side - {SWITCH}
-
-
-def _cheapest_side(edges: Edges, free: list[int]) -> set[int]:
-    sides = ({SWITCH, *some} for size in range(len(free) + 1) for some in combinations(free, size))
-    return min(
-        sides,
-        key=lambda side: sum(cost for pins, cost in edges.items() if pins & side and pins - side),
-    )
 
 
 @dataclass(slots=True, eq=False)
@@ -121,49 +104,3 @@ class _Hypergraph:
         one, other = ends
         self._pairs[one][other] = self._pairs[other][one] = self._pairs[one].get(other, 0) + weight
         self._unchecked += ends
-
-
-def maximum_flow_cut(edges: Edges) -> set[int]:
-    """Return SWITCH's side of the cut, with SWITCH itself, by SciPy's maximum flow.
-
-    Its capacities have 32 bits. Each round sends the flow that the top bits of the residual
-    capacities allow, until what is left fits.
-    """
-    from scipy.sparse import csgraph, csr_array
-
-    vertices = sorted({KEEP, SWITCH}.union(*edges))
-    most_flow = sum(edges.values())
-    arcs, size = _arcs(edges, {vertex: at for at, vertex in enumerate(vertices)}, most_flow + 1)
-    tails, heads = np.array(list(arcs), np.int32).T
-    residual = np.array(list(arcs.values()), object)
-    while most_flow:
-        shift = max(most_flow.bit_length() - _CAPACITY_BITS, 0)
-        capacities = np.minimum(residual >> shift, 1 << _CAPACITY_BITS).astype(np.int32)
-        network = csr_array((capacities, (tails, heads)), shape=(size, size))
-        flow = csgraph.maximum_flow(network, SWITCH, KEEP).flow
-        residual -= flow[tails, heads].astype(object) << shift
-        most_flow = len(arcs) * ((1 << shift) - 1)  # No arc of the cut has more room than this.
-    room = residual > 0
-    network = csr_array((room[room], (tails[room], heads[room])), shape=(size, size))
-    reached = csgraph.breadth_first_order(network, SWITCH, return_predecessors=False)
-    return {vertices[at] for at in reached if at < len(vertices)}
-
-
-def _arcs(
-    edges: Edges, numbers: Mapping[int, int], unlimited: int
-) -> tuple[dict[tuple[int, int], int], int]:
-    """Return a directed network with the same cuts, each arc with its reverse, and its size."""
-    arcs = {}
-    size = len(numbers)
-    for edge, weight in edges.items():
-        pins = [numbers[vertex] for vertex in edge]
-        if len(pins) == 2:
-            arcs[pins[0], pins[1]] = arcs[pins[1], pins[0]] = weight
-            continue
-        # All flow between the pins must pass one arc, from `entrance` to `outlet`.
-        entrance, outlet, size = size, size + 1, size + 2
-        arcs[entrance, outlet], arcs[outlet, entrance] = weight, 0
-        for pin in pins:
-            arcs[pin, entrance] = arcs[outlet, pin] = unlimited
-            arcs[entrance, pin] = arcs[pin, outlet] = 0
-    return arcs, size

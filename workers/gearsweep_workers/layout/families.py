@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, cast
 
-from gearsweep_workers.dtypes import Shape
+from gearsweep_workers.dtypes import UNKNOWN, Shape
 from gearsweep_workers.graph import Model, Node
 from gearsweep_workers.layout.recipes import Dims, is_solid
 from gearsweep_workers.layout.rules import Aligned, Padding, Regrouped, Restate, Rule
@@ -17,30 +18,29 @@ class Unknown(Exception):
     """A rank or an argument that a rule needs is not known, so the operator stays as it is."""
 
 
-@dataclass(slots=True)
 class Site:
     """One node, as a rule reads it."""
 
-    node: Node
-    model: Model
+    __slots__ = ("model", "node", "result", "shapes")
 
-    @property
-    def result(self) -> int:
+    def __init__(self, node: Node, model: Model) -> None:
+        self.node = node
+        self.model = model
+        self.result = len(node.inputs)
         """The port of the first output."""
-        return len(self.node.inputs)
+        types, names = model.types, enumerate(node.inputs + node.outputs)
+        self.shapes = {port: types.get(name, UNKNOWN).shape for port, name in names if name}
 
     @property
     def inputs(self) -> list[int]:
-        return [port for port, name in enumerate(self.node.inputs) if name]
+        return [port for port in self.shapes if port < self.result]
 
     @property
     def outputs(self) -> list[int]:
-        return [port for port, name in enumerate(self.node.outputs, self.result) if name]
+        return [port for port in self.shapes if port >= self.result]
 
     def shape(self, port: int) -> Shape:
-        node = self.node
-        name = node.inputs[port] if port < self.result else node.outputs[port - self.result]
-        shape = self.model.type(name).shape
+        shape = self.shapes.get(port)
         if shape is None:
             raise Unknown
         return shape
@@ -81,11 +81,19 @@ def table(*rows: tuple[Iterable[str], Row]) -> dict[str, Row]:
 
 def elementwise(site: Site, padding: Padding, inputs: Sequence[int] | None = None) -> Aligned:
     """Operands broadcast against each other. One with a single element needs no layout."""
-    frame = site.shape(site.result)
-    shapes = dict.fromkeys(site.outputs, frame)
-    for port in site.inputs if inputs is None else inputs:
-        shape = site.shape(port)
-        if len(shape) > len(frame):
+    shapes = site.shapes
+    if inputs is not None:
+        shapes = {port: shapes[port] for port in (*inputs, *site.outputs)}
+    return _elementwise(site.shape(site.result), tuple(shapes.items()), padding)
+
+
+@lru_cache(maxsize=1024)  # Most operators are of this family, and their shapes repeat.
+def _elementwise(
+    frame: Shape, ports: tuple[tuple[int, Shape | None], ...], padding: Padding
+) -> Aligned:
+    shapes = {}
+    for port, shape in ports:
+        if shape is None or len(shape) > len(frame):
             raise Unknown
         if shape == frame or shape.count(1) < len(shape):
             shapes[port] = shape
@@ -99,7 +107,7 @@ def scaling(site: Site) -> Aligned:
 
 def shifting(site: Site) -> Aligned:
     """Zeros in give zero out, but an operand that is broadcast reaches the padding too."""
-    is_whole = all(site.shape(port) == site.shape(site.result) for port in site.inputs)
+    is_whole = len(set(site.shapes.values())) == 1
     return elementwise(site, Padding.ZERO if is_whole else Padding.FINITE)
 
 
@@ -148,8 +156,7 @@ def joining(
     """Concat and Split. Along a blocked axis, only the last part may end inside a block."""
     rule = along(site, [axis], restate, inputs=[whole, *parts])
     sizes = cast(Dims, [site.shape(port)[axis] for port in parts[:-1]])
-    rule.takes_blocks = lambda _, block: not any(size % block for size in sizes)
-    return rule
+    return replace(rule, takes_blocks=lambda _, block: not any(size % block for size in sizes))
 
 
 def reducing(

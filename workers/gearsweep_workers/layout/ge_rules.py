@@ -163,6 +163,7 @@ GE = Dialect(
     domain=GE_DOMAIN,
     roles=GE_ROLES,
     rules=_RULES,
+    anchors=OPERATORS.keys(),
     reshapes=family(
         """ExpandDims Flatten FlattenV2 Reshape Squeeze SqueezeV2 SqueezeV3 Unsqueeze UnsqueezeV2
         UnsqueezeV3"""

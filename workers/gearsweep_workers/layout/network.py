@@ -87,6 +87,8 @@ class Dialect:
     roles: Mapping[str, Roles]
     rules: Mapping[str, Callable[..., Rule | None]]
     """Each operator's rule, made from a Site."""
+    anchors: Collection[str]
+    """The operators whose stated formats say what their tensors' axes mean."""
     reshapes: Collection[str]
     transposes: Collection[str]
     loops: Collection[str]
@@ -147,9 +149,13 @@ class Network:
     def layouts(self, value: str) -> dict[Layout, Port]:
         """Return the layouts that a value is needed in, its writer's first, each with a port."""
         found: dict[Layout, Port] = {}
-        for port in sorted(self.ports[value], key=lambda port: not port[0].place(port[1]).defines):
+        for port in self.ports[value]:
             found.setdefault(self.layout_at(*port), port)
-        return found
+        if len(found) == 1:
+            return found
+        writer = next(port for port in self.ports[value] if port[0].place(port[1]).defines)
+        home = self.layout_at(*writer)
+        return {home: writer} | {layout: port for layout, port in found.items() if layout != home}
 
     def planned(self) -> Iterator[tuple[Operator, int, Layout]]:
         for operator in self.operators:

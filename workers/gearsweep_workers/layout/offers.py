@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import starmap
 
 from gearsweep_workers.dtypes import Shape
 from gearsweep_workers.layout.families import Site, Unknown
@@ -23,6 +24,7 @@ class Offers:
         self.refusers: set[Operator] = set()
         """The operators that could not take a layout that reached them."""
         self.can_store = can_store
+        self._held: dict[tuple[Operator, Layout, Rule], bool] = {}
         self._rules: dict[Operator, Sequence[Rule]] = {}
 
     def grant_wishes(self) -> list[Operator]:
@@ -41,27 +43,28 @@ class Offers:
 
     def offer(self, operator: Operator, port: int, layout: Layout) -> Plan | None:
         """Return a plan for an operator that has one of its ports in a layout."""
-        if operator.is_fixed:
-            return None
         if layout == as_is(len(layout.order)):
             return UNCHANGED
         for rule in self.rules(operator):
-            plan = rule.offer(port, layout)
-            if plan and self._can_hold(operator, plan):
-                return plan
+            if plan := rule.offer(port, layout):
+                key = (operator, plan.frame, rule)
+                if key not in self._held:  # A wide Concat is asked by each of its inputs.
+                    self._held[key] = self._can_hold(operator, plan)
+                if self._held[key]:
+                    return plan
         self.refusers.add(operator)
         return None
 
     def rules(self, operator: Operator) -> Sequence[Rule]:
         if operator not in self._rules:
-            wish = self._wish(operator)
-            found = (self._own_rule(operator), self._wished(operator, wish) if wish else None)
-            self._rules[operator] = [rule for rule in found if rule]
+            own, wish = self._own_rule(operator), self._wish(operator)
+            wished = self._wished(operator, wish) if wish else None
+            self._rules[operator] = list(filter(None, (own, wished)))
         return self._rules[operator]
 
     def _can_hold(self, operator: Operator, plan: Plan) -> bool:
         stored = [(operator.values[port], layout) for port, layout in plan.layouts.items()]
-        if not all(self.can_store(name, layout) for name, layout in stored):
+        if not all(starmap(self.can_store, stored)):
             return False
         if not plan.frame.tiling or not isinstance(plan.rule, Aligned):
             return True
@@ -108,8 +111,8 @@ class Offers:
 
     def _wish(self, operator: Operator) -> Wish | None:
         node, dialect = operator.node, self.network.dialect
-        if node and node.domain == dialect.domain and node.op in dialect.roles:
-            return self.target.wishes.get(node.op)
+        if node and node.op in self.target.wishes and node.domain == dialect.domain:
+            return self.target.wishes[node.op] if node.op in dialect.roles else None
         return None
 
     def _wished(self, operator: Operator, wish: Wish) -> Wished | None:

@@ -79,7 +79,8 @@ class _Rewriter:
         ports = [operator.place(0) for operator in self._network.boundary]
         for place in ports:
             if place.value in self._changed:
-                self._declare(place.value, *self._stored(place))
+                stored = self._network.stored(place.value, self._layouts.get(place))
+                self._declare(place.value, *stored)
         graph = self._graph(source.graph)
         for name, result in dict(zip(source.graph.outputs, graph.outputs, strict=True)).items():
             if name != result:
@@ -93,9 +94,6 @@ class _Rewriter:
             constants=source.constants | builder.constants,
             functions=[*source.functions, *self._functions.made.values()],
         )
-
-    def _stored(self, place: Place) -> tuple[str, Layout]:
-        return self._network.stored(place.value, self._layouts.get(place))
 
     def _shape(self, value: str, layout: Layout) -> Shape:
         shape = self._network.shape(value)
@@ -122,10 +120,12 @@ class _Rewriter:
         return format_name(self._origins.format(value), layout)
 
     def _renamed(self, holder: Node | Graph, side: Literal["inputs", "outputs"]) -> tuple[str, ...]:
-        return tuple(
-            self._name(*self._stored(Place(holder, side, at))) if name in self._changed else name
-            for at, name in enumerate(getattr(holder, side))
-        )
+        names = list(getattr(holder, side))
+        for at, name in enumerate(names):
+            if name in self._changed:
+                layout = self._layouts.get(Place(holder, side, at))
+                names[at] = self._name(*self._network.stored(name, layout))
+        return tuple(names)
 
     def _graph(self, graph: Graph) -> Graph:
         changed, views = self._changed, self._network.views
@@ -176,6 +176,8 @@ class _Rewriter:
         for value in filter(self._changed.__contains__, values):
             shape, ports = self._network.shape(value), self._network.layouts(value)
             home, *others = ports
+            if not others:
+                continue
             made = {memory_order(shape, home): home}
             for layout in sorted(others, key=lambda layout: not layout.is_permutation):
                 order = memory_order(shape, layout)

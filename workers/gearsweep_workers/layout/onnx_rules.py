@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -58,8 +59,7 @@ def _one_axis(
 
 
 def _plain_only(rule: Aligned) -> Aligned:
-    rule.takes = is_plain
-    return rule
+    return replace(rule, takes=is_plain)
 
 
 def _first_operand(site: Site) -> Aligned | None:
@@ -70,7 +70,7 @@ def _first_operand(site: Site) -> Aligned | None:
 
 def _expand(site: Site) -> Aligned | None:
     rule = families.elementwise(site, Padding.FINITE, [0])
-    rule.restate = lambda placed: {"shape": list(placed.result)}
+    rule = replace(rule, restate=lambda placed: {"shape": list(placed.result)})
     return rule if site.constant(1) and is_solid(rule.frame) else None
 
 
@@ -177,11 +177,13 @@ def _resize(site: Site) -> Aligned | None:
     else:
         return None
     rule = along(site, axes, restate)
-    if attrs.get("mode", "nearest") != "nearest":  # Runtimes interpolate the last two axes only.
-        rule.takes = lambda frame: (
-            is_plain(frame) and len(shape) == 4 and set(axes) <= set(frame.order[2:])
-        )
-    return rule
+    if attrs.get("mode", "nearest") == "nearest":
+        return rule
+
+    def takes(frame: Layout) -> bool:  # Runtimes interpolate along the last two axes only.
+        return is_plain(frame) and len(shape) == 4 and set(axes) <= set(frame.order[2:])
+
+    return replace(rule, takes=takes)
 
 
 def _moved_scales(scales: list[float], placed: Placement, is_attribute: bool) -> dict[str, Any]:
@@ -198,8 +200,8 @@ def _trailing(site: Site, default: int, same: Callable[[Dims], object]) -> Align
     axis = site.axis(site.node.attrs.get("axis", default))
     trailing = tuple(range(axis, len(site.shape(0))))
     rule = along(site, trailing, padding=Padding.UNSAFE)
-    rule.takes = lambda frame: is_plain(frame) and same(frame.order[axis:]) == same(trailing)
-    return rule
+    wanted = same(trailing)
+    return replace(rule, takes=lambda frame: is_plain(frame) and same(frame.order[axis:]) == wanted)
 
 
 def _softmax(site: Site) -> Aligned:
@@ -311,6 +313,7 @@ ONNX = Dialect(
     domain="",
     roles=ONNX_ROLES,
     rules=_RULES,
+    anchors=ONNX_ROLES.keys() - {"Resize", "Upsample"},  # These take any order of axes.
     reshapes=operators.RESHAPES,
     transposes=family("Transpose"),
     loops=family("Loop Scan SequenceMap"),

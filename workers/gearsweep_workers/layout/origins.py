@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import lru_cache
 
 from gearsweep_workers.layout.names import ND
@@ -12,9 +11,6 @@ from gearsweep_workers.layout.rules import axis_groups
 
 Axes = tuple[str, ...]
 """The letters of each axis: ("N", "C", "HW") after a Reshape has merged H and W."""
-
-# These run on channels-last images as readily, so they show nothing of their input.
-_NO_ANCHORS = ("Resize", "Upsample")
 
 
 class Origins:
@@ -28,8 +24,7 @@ class Origins:
         dialect = network.dialect
         for operator in network.operators:
             node = operator.node
-            is_anchor = node and node.domain == dialect.domain and node.op not in _NO_ANCHORS
-            if node and is_anchor and not operator.tie:
+            if node and node.op in dialect.anchors and node.domain == dialect.domain:
                 for port, name in dialect.stated_formats(node, network.model).items():
                     if len(name) == len(network.shape(operator.values[port])):
                         self._learn(operator.values[port], tuple(name), operator)
@@ -46,30 +41,40 @@ class Origins:
         return arranged(axes, view.perm, "") if view and axes else axes
 
     def _spread(self) -> None:
-        seen: set[tuple[Operator, bool]] = set()
+        network, dialect = self._network, self._network.dialect
+        seen: set[tuple[Operator, int, bool]] = set()
         for value in self._queue:
-            is_complete = _is_complete(self._axes[value])
-            for operator, port in self._network.ports[value]:
-                if (operator, is_complete) not in seen:
-                    for name, axes in self._carried(operator, port):
-                        seen.add((operator, is_complete))
-                        self._learn(name, axes, self._sources[value])
+            rank, is_complete = len(self._axes[value]), _is_complete(self._axes[value])
+            for operator, port in network.ports[value]:
+                node = operator.node
+                op = node.op if node and node.domain == dialect.domain else ""
+                if op in dialect.reshapes:
+                    self._regroup(operator, port, self._sources[value])
+                elif (op in dialect.rules or operator.tie) and (
+                    (operator, rank, is_complete) not in seen
+                ):
+                    seen.add((operator, rank, is_complete))
+                    self._share(operator, port, self._sources[value])
 
-    def _carried(self, operator: Operator, port: int) -> Iterator[tuple[str, Axes]]:
-        """Yield what one port's axes say of the operator's other ports."""
-        network, node, dialect = self._network, operator.node, self._network.dialect
-        op = node.op if node and node.domain == dialect.domain else ""
+    def _share(self, operator: Operator, port: int, source: Operator) -> None:
+        """An operator with a layout rule has the same axes on all its ports of one rank."""
         name = operator.values[port]
         axes = self._axes_of(name) or ()
-        if node and op in dialect.reshapes:
-            other = node.outputs[0] if port == 0 else node.inputs[0]
-            before, after = network.shape(name), network.shape(other)
-            if is_solid(before) and is_solid(after) and (moved := _reshaped(axes, before, after)):
-                yield other, moved
-        elif operator.tie or op in dialect.rules:
-            for other in operator.values:
-                if other != name and len(network.shape(other)) == len(axes):
-                    yield other, axes
+        for other in operator.values:
+            if other != name and len(self._network.shape(other)) == len(axes):
+                self._learn(other, axes, source)
+
+    def _regroup(self, operator: Operator, port: int, source: Operator) -> None:
+        assert operator.node
+        name, other = (
+            operator.values[port],
+            operator.node.outputs[0] if port == 0 else operator.values[0],
+        )
+        before, after = self._network.shape(name), self._network.shape(other)
+        if is_solid(before) and is_solid(after):
+            axes = _reshaped(self._axes_of(name) or (), before, after)
+            if axes:
+                self._learn(other, axes, source)
 
     def _learn(self, name: str, axes: Axes, source: Operator) -> None:
         view = self._network.views.get(name)

@@ -6,7 +6,7 @@ A port is an index into an operator's inputs followed by its outputs.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, cast
@@ -122,9 +122,16 @@ class Aligned:
     takes_blocks: Callable[[int, int], bool] | None = None
     """Whether the operator can work along an axis that is cut into blocks of a size."""
 
+    _plans: dict[Layout, Plan | None] = field(default_factory=dict, init=False)
+
     def offer(self, port: int, layout: Layout) -> Plan | None:
         frame = self._frame_layout(port, layout) if port in self.shapes else None
-        if frame is None or (self.takes and not self.takes(frame)):
+        if frame and frame not in self._plans:
+            self._plans[frame] = self._plan(frame)
+        return self._plans[frame] if frame else None
+
+    def _plan(self, frame: Layout) -> Plan | None:
+        if self.takes and not self.takes(frame):
             return None
         if frame.tiling is None:
             if frame == as_is(len(self.frame)):
@@ -140,11 +147,10 @@ class Aligned:
         return as_is(len(self.frame)).order[len(self.frame) - len(self.shapes[port]) :]
 
     def _frame_layout(self, port: int, layout: Layout) -> Layout | None:
+        is_whole = len(self.shapes[port]) == len(self.frame)
+        if layout.tiling or (is_whole and len(layout.order) == len(self.frame)):
+            return layout if is_whole else None
         axes = self._axes(port)
-        if layout.tiling:
-            return layout if len(axes) == len(self.frame) else None
-        if len(axes) == len(self.frame) == len(layout.order):
-            return layout
         order = list(range(len(self.frame)))  # Axes that the port lacks stay where they are.
         moved = (axes[axis] for axis in layout.order if axis != NEW_AXIS)
         for position, axis in zip(axes, moved, strict=True):
