@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.json
 
-from gearsweep.tables import arrow_type, read_parquet, write_parquet
+from gearsweep.tables import arrow_type, read_parquet, reader_of, write_parquet
 from gearsweep_workers import stores
 from gearsweep_workers.errors import ErrorKind
 from gearsweep_workers.jobs.job import Entry, Job, Plan, Receipt, State
@@ -29,10 +29,10 @@ class Ledger:
     def __init__(self, output: Output) -> None:
         self._output = output
         self.receipts: dict[str, Receipt] = {}
-        self._tables: list[pa.Table] = []
+        self._results: list[pa.StructArray] = []
         self._length = 0
         self._rows: dict[str, int] = {}
-        """Where each model's rows are, counting through all the tables."""
+        """Where each model's rows are, counting through all the results."""
         self._lines: list[bytes] = []
         self._is_saved = True
         self.renewed: set[str] = set()
@@ -102,9 +102,9 @@ class Ledger:
 
     def results(self, names: Iterable[str]) -> pa.StructArray:
         """Return the ModelResults of these models, with a null for any that has none."""
-        everything = pa.concat_tables([_SCHEMA.empty_table(), *self._tables]).combine_chunks()
-        self._tables = [everything]
-        results, rows = everything["result"].combine_chunks(), [self._rows.get(n) for n in names]
+        results = pa.concat_arrays([pa.nulls(0, arrow_type(ModelResult)), *self._results])
+        self._results = [results]
+        rows = [self._rows.get(name) for name in names]
         if rows == list(range(len(results))):  # Spares `convert` the import of Arrow's kernels.
             return results
         return results.take(pa.array(rows, pa.int64()))
@@ -172,7 +172,7 @@ class Ledger:
                 receipt.state = State.CLAIMED
             if receipt.state != State.CLAIMED:
                 self.renewed.add(receipt.name)
-        self._tables.append(table)
+        self._results += table["result"].chunks
         self._length += len(table)
 
     def _is_intact(self, receipt: Receipt) -> bool:
@@ -207,7 +207,7 @@ def _parse(lines: Sequence[bytes]) -> pa.Table:
         return _SCHEMA.empty_table()
     text = b"\n".join(lines)
     return pyarrow.json.read_json(
-        pa.BufferReader(text),
+        reader_of(text),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
         pyarrow.json.ParseOptions(_SCHEMA, unexpected_field_behavior="ignore"),
     )

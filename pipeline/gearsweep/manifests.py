@@ -34,9 +34,10 @@ def read_manifest(location: str) -> Iterator[tuple[str, Layer]]:
     """Yield each model's path, as it is written, with its settings."""
     folder = Path() if stores.is_remote(location) else Path(location).parent
     with blaming(location):
-        data = stores.read_bytes(location)
-        is_parquet = location.lower().endswith(".parquet")
-        rows = list(_parquet_rows(data) if is_parquet else _csv_rows(data.decode("utf-8-sig")))
+        if location.lower().endswith(".parquet"):
+            rows = list(_parquet_rows(location))
+        else:
+            rows = list(_csv_rows(stores.read_bytes(location).decode("utf-8-sig")))
     for number, row in rows:
         with blaming(f"{location}, row {number}"):
             cells = {key: cell for key, cell in row.items() if cell is not None and cell != ""}
@@ -79,11 +80,10 @@ def _csv_row(header: list[str], cells: list[str], number: int) -> dict[str, str]
     return row
 
 
-def _parquet_rows(data: bytes) -> Iterator[_Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def _parquet_rows(location: str) -> Iterator[_Row]:
+    from gearsweep.tables import read_parquet
 
-    table = pq.ParquetFile(pa.BufferReader(data)).read()
+    table = read_parquet(location)
     table = table.rename_columns(_header(table.column_names))
     for number, row in enumerate(table.to_pylist(maps_as_pydicts="strict"), 1):
         row.pop("__index_level_0__", None)  # What pandas leaves after a filter.

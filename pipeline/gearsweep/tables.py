@@ -113,7 +113,14 @@ def load(folder: str | os.PathLike[str]) -> Sweep:
 
 
 def read_parquet(location: str) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(stores.read_bytes(location))).read()
+    return pq.ParquetFile(reader_of(stores.read_bytes(location))).read(use_threads=False)
+
+
+def reader_of(data: bytes) -> pa.BufferReader:
+    """Copy into Arrow's memory: its threads abort the process if they free Python's at exit."""
+    sink = pa.BufferOutputStream()
+    sink.write(data)
+    return pa.BufferReader(sink.getvalue())
 
 
 def write_parquet(location: str, table: pa.Table) -> None:
