@@ -73,6 +73,17 @@ KEPT_APART = {
         t = Reshape(x, rows)  y = Gather(t, best)""",
         {},
     ),
+    "time-major heads": (
+        """t = Transpose<perm = [1, 0, 2]>(x)  h = Reshape(t, heads)
+        q = Transpose<perm = [1, 0, 2]>(h)  k = Transpose<perm = [1, 2, 0]>(h)
+        s = MatMul(q, k)  y = Reshape(s, scores)""",
+        {"heads": ints(4, 2, 3), "scores": ints(1, 2, 16)},
+    ),
+    "time-major scores": (
+        """t = Transpose<perm = [1, 0, 2]>(x)  r = Reshape(t, rows)  q = Unsqueeze(r, zero)
+        k = Transpose<perm = [0, 2, 1]>(q)  y = MatMul(q, k)""",
+        {},
+    ),
     "einsum": ('y = Einsum<equation = "bik,bjk->bij">(x, x)', {}),
     "top k": ("y, at = TopK<axis = 1>(x, two)", {}),
 }
@@ -119,6 +130,14 @@ def test_a_fixed_batch_above_one_needs_constants_that_treat_samples_alike(tmp_pa
     alike = parse(text, w=np.float32([[1, 2, 3]] * 2))
     convert(alike, tmp_path, {"x": [1, 3]}, {"x": [5, 3]}).assert_passed()
     assert "differs between" in convert(parse(text, w=(2, 3)), tmp_path, {"x": [4, 3]}).row.error
+
+
+def test_flat_indices_are_extended_to_the_new_samples(tmp_path):
+    text = "g (float[2,3] x) => (float[2,2] y) { t = Reshape(x, flat)  y = Gather(t, at) }"
+    own = parse(text, flat=ints(-1), at=ints([2, 0], [5, 3]))
+    convert(own, tmp_path, {"x": [1, 3]}, {"x": [5, 3]}).assert_passed()
+    swapped = parse(text, flat=ints(-1), at=ints([5, 3], [2, 0]))
+    assert convert(swapped, tmp_path, {"x": [4, 3]}).row.status == "failed"
 
 
 def test_a_batch_on_another_axis_must_be_named(tmp_path):

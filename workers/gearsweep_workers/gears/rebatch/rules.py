@@ -28,8 +28,11 @@ def aligned(graph: Tracer, node: Node, axes: Axes) -> Node:
         return place.loose, is_mixed, -graph.size_along(inputs[at], place.axis)
 
     lead = min(batched, key=weakness)
-    if weakness(lead)[1]:
-        inputs[lead] = on_a_free_axis(graph, inputs[lead], labels[lead], node)
+    # Two inputs with a batch each can only meet on an axis that they share.
+    shared = [x if all(x in labels[at] for at in batched) else None for x in labels[lead]]
+    usable = labels[lead] if node.op in labelled.ELEMENTWISE else shared
+    if not usable or usable[graph.places[inputs[lead]].axis] is None:
+        inputs[lead] = on_a_free_axis(graph, inputs[lead], usable, node)
     place = graph.places[inputs[lead]]
     label = labels[lead][place.axis]
     holders = {
@@ -105,6 +108,8 @@ def _reshape(graph: Tracer, node: Node) -> None:
         found, place = [Place(0)], Place(0, loose=True)
     if not found:
         raise graph.mixes_samples(node)
+    if len(found) > 1 and dims[found[0].axis] != batch and found[1].axis < len(dims) - 1:
+        found.reverse()  # [L,1,E] to [L,E] folds the batch into the rows, to [L,H,D] into the heads.
     place = found[0]._replace(loose=place.loose or is_doubtful or len(found) > 1)
     graph.places[node.outputs[0]] = place
     target = graph.constant(graph.grown(dims, place.axis))
@@ -253,6 +258,11 @@ def _gather(graph: Tracer, node: Node) -> None:
         graph.add(aligned(graph, node, labelled.gather(graph, node)))
     elif place.axis == axis and dims[axis] == graph.source_size:
         raise graph.mixes_samples(node)
+    elif indices in graph.constants and (row := _row_axis(graph, node, axis)) is not None:
+        first = graph.constants[indices].array().take([0], row)
+        rows = np.concatenate([first + k * _stride(graph, data) for k in range(graph.size)], row)
+        graph.places[node.outputs[0]] = Place(axis + row, loose=graph.source_size == 1)
+        graph.add(node.replace((data, graph.constant(rows))))
     elif indices not in graph.places:
         result = graph.op("Gather", graph.exposed(data), indices, axis=axis + 1)
         _finish(graph, node, result, Place(0, loose=True))
@@ -260,6 +270,23 @@ def _gather(graph: Tracer, node: Node) -> None:
         _gather_per_sample(graph, node, axis)
     else:
         raise graph.no_rule(node)
+
+
+def _stride(graph: Tracer, name: str) -> int:
+    return graph.size_along(name, graph.places[name].axis) // graph.source_size
+
+
+def _row_axis(graph: Tracer, node: Node, axis: int) -> int | None:
+    """Find the axis of the indices that steps from sample to sample, as in `flat[row * L + i]`."""
+    data, indices = node.inputs[0], graph.constants[node.inputs[1]].array()
+    if graph.places[data][:2] != (axis, 1):
+        return None
+    samples, offsets = np.divmod(indices, _stride(graph, data))
+    for row in (row for row, size in enumerate(indices.shape) if size == graph.source_size):
+        in_order = np.moveaxis(samples, row, -1) == np.arange(graph.source_size)
+        if in_order.all() and (offsets == offsets.take([0], row)).all():
+            return row
+    return None
 
 
 def _gather_per_sample(graph: Tracer, node: Node, axis: int) -> None:
