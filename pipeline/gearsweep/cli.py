@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -120,6 +121,7 @@ def main() -> None:
     # Schedulers stop a job with SIGTERM, which should keep the finished rows as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin as NumPy loads.
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     gc.set_threshold(100_000)  # Imports and graphs are many small objects with few cycles.
     try:
         commands()

@@ -6,10 +6,12 @@ import itertools
 import re
 import tomllib
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from gearsweep.config import MODEL_KEYS, blaming, read_layer
+from gearsweep.errors import warn
 from gearsweep_workers import stores
 from gearsweep_workers.jobs.settings import Layer
 
@@ -38,15 +40,28 @@ def read_manifest(location: str) -> Iterator[tuple[str, Layer]]:
             rows = list(_parquet_rows(location))
         else:
             rows = list(_csv_rows(stores.read_bytes(location).decode("utf-8-sig")))
+        remarks = {column for _, row in rows for column in row if _is_remark(column)}
+    if remarks:
+        warn(f"{location}: no setting is named {' or '.join(sorted(remarks))}, so that is not used")
     for number, row in rows:
         with blaming(f"{location}, row {number}"):
-            cells = {key: cell for key, cell in row.items() if cell is not None and cell != ""}
+            cells = {
+                key: cell
+                for key, cell in row.items()
+                if cell not in (None, "") and key not in remarks
+            }
             paths = [cells.pop(column) for column in _PATH_COLUMNS if column in cells]
             if not paths:
                 raise ValueError("the model's path is empty")
             values = {key: _value(key, cell) for key, cell in cells.items()}
             layer = read_layer(values, folder, MODEL_KEYS)
         yield str(paths[0]).replace("\\", "/"), layer
+
+
+def _is_remark(column: str) -> bool:
+    """Tell a column of the user's own, such as `owner`, from a setting, even a misspelt one."""
+    key = column.partition(".")[0]
+    return bool(key) and not get_close_matches(key, [*_PATH_COLUMNS, *MODEL_KEYS], cutoff=0.7)
 
 
 def _csv_rows(text: str) -> Iterator[_Row]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,13 +23,6 @@ class Progress:
     def __init__(self, is_shown: bool) -> None:
         self._is_shown = is_shown
         self._start = time.monotonic()
-
-    def warn(self, *messages: str) -> None:
-        for message in messages:
-            if self._is_shown:
-                print(f"Warning: {printable(message)}", file=sys.stderr)
-            else:
-                warnings.warn(message, stacklevel=2)
 
     @contextmanager
     def track(self, total: int) -> Iterator[Callable[[Report], None]]:

@@ -6,12 +6,12 @@ same backlog, in the same sandboxes.
 
 import math
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 
 from gearsweep.backlog import Backlog, Shard
 from gearsweep.cluster import Cluster, is_local
-from gearsweep.errors import ClusterLost, UsageError
+from gearsweep.errors import ClusterLost, UsageError, warn
 from gearsweep.local_pool import LocalPool
 from gearsweep.planning import Order
 from gearsweep_workers.jobs import machine
@@ -29,14 +29,7 @@ _Ended = dict[int, list[Outcome]]
 
 
 class Scheduler:
-    def __init__(
-        self,
-        order: Order,
-        jobs: Sequence[Job],
-        token: str,
-        pool: LocalPool,
-        warn: Callable[[str], None],
-    ) -> None:
+    def __init__(self, order: Order, jobs: Sequence[Job], token: str, pool: LocalPool) -> None:
         address, needs = order.config.address, _needs(jobs, token)
         self._plan, workers, self._memory = order.plan, order.config.workers, math.inf
         self._local_slots = min(order.local_slots, len(jobs))
@@ -48,7 +41,6 @@ class Scheduler:
         self._cluster = Cluster(self._plan, needs, address, workers)
         self._backlog = Backlog(jobs)
         self._pool = pool
-        self._warn = warn
         self._here: dict[int, Shard] = {}
         self._on_ray: dict[int, Shard] = {}
 
@@ -74,7 +66,7 @@ class Scheduler:
         except ClusterLost as error:
             if not self._may_work_here:
                 raise UsageError(str(error)) from None
-            self._warn(f"{error}. The sweep goes on without Ray")
+            warn(f"{error}. The sweep goes on without Ray")
             self._cluster.close()
             return {n: [Crashed(str(error))] * len(lost.jobs) for n, lost in self._on_ray.items()}
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gearsweep import lock, tables
-from gearsweep.errors import UsageError
+from gearsweep.errors import UsageError, warn
 from gearsweep.ledger import Ledger
 from gearsweep.planning import Order, matches_any, unmatched
 from gearsweep.progress import Progress
@@ -115,7 +115,7 @@ class Run(_Sweeper):
             strays = unmatched(config, self.names)
             if config.blocks and not matches_any(config, self.names):
                 raise UsageError(f"{strays[0]}: the models have names such as {min(self.names)!r}")
-            self.progress.warn(*strays)
+            warn(*strays)
         return super().sweep()
 
     def has_left(self, receipt: Receipt) -> bool:
@@ -133,7 +133,7 @@ class Run(_Sweeper):
     def execute(self, jobs: Sequence[Job], token: str) -> _Reports:
         from gearsweep.scheduler import Scheduler
 
-        return Scheduler(self.order, jobs, token, self._pool, self.progress.warn).reports()
+        return Scheduler(self.order, jobs, token, self._pool).reports()
 
     def conclude(self, sweep: Sweep) -> None:
         from gearsweep.report import write_report
@@ -141,7 +141,7 @@ class Run(_Sweeper):
         write_report(sweep)
         if self._has_archives and sweep.complete:
             names = [*self.names, *sweep.models["model"].to_pylist()]
-            self.progress.warn(*unmatched(self.order.config, names))
+            warn(*unmatched(self.order.config, names))
 
 
 class Conversion(_Sweeper):
@@ -155,4 +155,4 @@ class Conversion(_Sweeper):
         # A zoo's config serves for any one of its models, so most blocks rightly match nothing.
         names, config = [*self.names, *sweep.models["model"].to_pylist()], self.order.config
         if config.blocks and not matches_any(config, names):
-            self.progress.warn(f"no [[models]] match in the config matches {names[0]!r}")
+            warn(f"no [[models]] match in the config matches {names[0]!r}")

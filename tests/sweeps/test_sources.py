@@ -169,6 +169,12 @@ def test_unclear_manifests_are_refused(tmp_path, out, data, message):
         gearsweep.run(write(make_zoo(tmp_path, "a.onnx") / "list.csv", data), out=out)
 
 
+def test_a_manifest_may_have_columns_of_the_users_own(tmp_path, out):
+    manifest = write(make_zoo(tmp_path, "a.onnx") / "list.csv", "Owner,path\nvision,a.onnx\n")
+    with pytest.warns(UserWarning, match="no setting is named owner"):
+        assert gearsweep.run(manifest, out=out).ok
+
+
 def test_a_listed_model_that_is_missing_is_a_row(tmp_path, out):
     manifest = write(make_zoo(tmp_path, "a.onnx") / "list.csv", "path\na.onnx\nb.onnx\n")
     assert by_model(gearsweep.run(manifest, out=out), "error_kind") == {
