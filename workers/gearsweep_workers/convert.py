@@ -14,12 +14,12 @@ from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.formats import open_source
 from gearsweep_workers.gears.gear import Gear, InputShapes
 from gearsweep_workers.gears.request import dim_names
-from gearsweep_workers.graph import Model
+from gearsweep_workers.graph import GE_DOMAIN, Model
 from gearsweep_workers.layout.stage import LayoutResult, apply_layout
 from gearsweep_workers.layout.target import load_target
 from gearsweep_workers.measure import flops, measure, port
 from gearsweep_workers.options import ModelOptions
-from gearsweep_workers.rows import GearRow, ModelResult, ModelRow, Status, Verdict
+from gearsweep_workers.rows import GearRow, ModelResult, ModelRow, Port, Status, Verdict
 from gearsweep_workers.side_files import SideFiles
 from gearsweep_workers.source import Source
 from gearsweep_workers.stages import StageLog
@@ -115,10 +115,7 @@ class _Conversion:
     def run(self, threads: int, test_data: Sequence[Path]) -> None:
         row, plan, model = self._result.model, self._plan, self._source.model
         row.gear_type = plan.gear_type
-        row.largest_inputs = [
-            port(name, model.type(name)._replace(shape=shape))
-            for name, shape in plan.largest.items()
-        ]
+        row.largest_inputs = self._ports(plan.largest)
         row.notes += plan.notes
         if self._make is None:
             self._write_as_it_stands(self._compiled or [model])
@@ -141,6 +138,10 @@ class _Conversion:
         elif self._options.merge:
             row.notes.append("no merged model was written, because a gear failed")
 
+    def _ports(self, shapes: InputShapes) -> list[Port]:
+        declared = self._source.model.type
+        return [port(name, declared(name)._replace(shape=shape)) for name, shape in shapes.items()]
+
     @contextmanager
     def _gear_row(self, index: int) -> Iterator[GearRow]:
         row = GearRow(model=self._result.model.model, gear=index)
@@ -152,7 +153,7 @@ class _Conversion:
         self, make: Callable[[InputShapes], Gear], shapes: InputShapes, row: GearRow
     ) -> tuple[Gear, LayoutResult]:
         stage, source, stem = self._log.stage, self._source.model, f"gear_{row.gear}"
-        row.inputs = [port(n, source.type(n)._replace(shape=s)) for n, s in shapes.items()]
+        row.inputs = self._ports(shapes)
         row.verification_reason = "the gear failed first"
         with stage("gears", row.gear, source) as timed:
             gear = make(shapes)
@@ -201,6 +202,7 @@ class _Conversion:
         for index, gear in enumerate(asked if self._plan.requested else held):
             with self._gear_row(index) as row, self._log.stage("gears", index):
                 if gear is None:
+                    row.inputs = self._ports(self._plan.gears[index])
                     raise Unsupported(
                         f"this {self._source.format} file holds no gear with these shapes, and a "
                         "compiled model cannot get new ones: start from the source model"
@@ -210,7 +212,8 @@ class _Conversion:
                 row.verification_reason = "the model is written as it stands, and cannot be run"
 
     def _dump(self, model: Model, stem: str) -> None:
-        if self._options.dump_stages:
+        fits_the_writer = self._options.emit != "onnx" or GE_DOMAIN not in model.opsets
+        if self._options.dump_stages and fits_the_writer:
             self._writer.write(model, stem)
 
 

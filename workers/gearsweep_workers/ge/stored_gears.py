@@ -37,7 +37,7 @@ def read_gears(model: Model) -> list[Gear]:
     listed = {
         name: tuple_of(attrs, "_all_origin_gears_inputs", str) for name, attrs in inputs.items()
     }
-    count = len(rows) or max(map(len, listed.values()), default=0)
+    count = max(map(len, (rows, *listed.values())))
     gears: list[Gear] = [{name: model.type(name).shape for name in inputs} for _ in range(count)]
     if selector:
         order = tuple_of(selector.attrs, "user_designate_shape_order", str)
@@ -46,7 +46,7 @@ def read_gears(model: Model) -> list[Gear]:
             for name in (*order, *inputs)
             if name in inputs
         }
-        for gear, row in zip(gears, rows, strict=True):
+        for gear, row in zip(gears, rows, strict=False):
             gear |= _spread(row, open_dims)
     for name, entries in listed.items():
         for gear, entry in zip(gears, entries, strict=False):

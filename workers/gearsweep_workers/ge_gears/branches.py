@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gearsweep_workers.dtypes import DType, Type
 from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.attributes import descriptor_of
 from gearsweep_workers.ge.descriptors import Descriptor
 from gearsweep_workers.ge.records import (
@@ -102,7 +103,7 @@ class CaseBuilder:
             name: self.value(name + suffix, gear.type(name))
             for name in dict.fromkeys([*defined_names(graph), *held])
         }
-        self.constants |= {values[n]: gear.constants[n] for n in held if n not in passed}
+        self.constants |= {values[n]: gear.constants[n] for n in set(held).difference(passed)}
         copy = _copied(graph, values, suffix)
         sources, ports = dict(graph_record(copy).sources), producers(graph)
         for index, name in enumerate(passed):
@@ -123,7 +124,20 @@ class CaseBuilder:
         name = old.name if old else f"Node_Output{suffix}"
         sink = Node("NetOutput", outputs, (), {}, name, GE_DOMAIN, origin=record)
         inputs = tuple(values[name] for name in passed)
-        return Graph(copy.nodes, inputs, outputs, branch.name, GraphRecord(sources, sink))
+        origin = GraphRecord(sources, sink, graph_record(graph).attrs)
+        return Graph(copy.nodes, inputs, outputs, branch.name, origin)
+
+
+def listed(numbers: Sequence[object]) -> str:
+    return ",".join(str(-1 if number is None else number) for number in numbers)
+
+
+def gear_stamps(data: Node, gears: Sequence[Model]) -> dict[str, tuple[str, ...]]:
+    """Return the attribute in which a Data operator lists its shape in each gear."""
+    port, types = op_record(data).outputs[0], (gear.type(data.outputs[0]) for gear in gears)
+    head = f"{port.format}:{enums.dtype_text(port.dtype)}:{data.name}"
+    entries = (f"{head}:{each.nbytes}:{len(each.dims)}:{listed(each.dims)}" for each in types)
+    return {"_all_origin_gears_inputs": tuple(entries)}
 
 
 def _port_of(gear: Model, name: str) -> Descriptor:

@@ -63,6 +63,8 @@ class Lowering(Specialiser):
         """The type of each GE value that an input or an operator gives."""
         self.calls: dict[str, Call] = {}
         """The operators that were lowered, by their first outputs."""
+        self.carried: dict[str, str] = {}
+        """A remark on one operator of each type that has no meaning here."""
         self._types_dead_branches = types_dead_branches
         self._call: Call | None = None
 
@@ -126,8 +128,9 @@ class Lowering(Specialiser):
         node.origin = node.origin or self._call
         try:
             super().add(node)
-        except BadInput as error:  # ONNX has no such operator for these data types.
-            raise Unsupported(str(error)) from None
+        except BadInput as error:
+            reason = str(error).rpartition("is not valid ONNX: ")[2]
+            raise Unsupported(f"ONNX's {node.op} does not take its inputs ({reason})") from None
 
     def _add_operator(self, node: Node) -> None:
         outer, values = self._call, [self.resolve(name) for name in node.inputs]
@@ -210,7 +213,7 @@ class Lowering(Specialiser):
             raise Unsupported(f"{node} has no stored shapes and gets none, since {reason}")
         results = tuple(self.fresh(name) for name in node.outputs)
         self.keep(Node(node.op, (*values,), results, {}, node.name, GE_DOMAIN, doc=reason), outputs)
-        self.notes.setdefault(node.op, f"{node} keeps its stored shapes, since {reason}")
+        self.carried.setdefault(node.op, f"{node} keeps its stored shapes, since {reason}")
         return results
 
 
@@ -222,6 +225,8 @@ def _fits(shape: Shape | None, stored: Shape | None) -> bool:
 
 def check_runnable(lowered: Model) -> None:
     """Raise Unsupported for a lowering that is not all standard ONNX with data."""
+    if not lowered.graph.outputs:
+        raise Unsupported("the graph has no outputs")
     for node in lowered.graph.walk():
         if node.domain:
             raise Unsupported(f"{node} has no ONNX form, since {node.doc}")

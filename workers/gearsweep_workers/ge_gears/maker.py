@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gearsweep_workers.errors import InvalidGear, Unsupported
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import op_record
+from gearsweep_workers.ge.records import model_record, op_record
 from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.edits import with_nodes_mapped
 from gearsweep_workers.ge_gears.lowering import Lowering, check_runnable, lowerable
@@ -80,11 +80,14 @@ class GeGearMaker(GearMaker):
         notes = list(lowering.notes.values())
         if self._as_onnx:
             check_runnable(lowered)
+            notes += [f"{op} is left out, as no output needs it" for op in lowering.carried]
             return Gear(lowered, notes, reference=reference)
+        # The writer brings descriptors up to date only where it sees that types have changed.
+        record = replace(model_record(model), read_types={})
         caveat = f"with seeded stand-ins for {len(self.stand_ins)} weights that the file leaves out"
         return Gear(
-            replace(model, types=model.types | lowering.found),
-            notes,
+            replace(model, types=model.types | lowering.found, origin=record),
+            [*notes, *lowering.carried.values()],
             lowered=lowered,
             reference=reference,
             caveat=caveat if self.stand_ins else None,

@@ -8,11 +8,10 @@ from typing import Any
 
 from gearsweep_workers.dtypes import DType, Type
 from gearsweep_workers.errors import Unsupported
-from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.descriptors import Descriptor
 from gearsweep_workers.ge.records import GraphRecord, OpRecord, graph_record, op_record
 from gearsweep_workers.ge.stored_gears import SHAPE_INPUT
-from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder
+from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder, gear_stamps, listed
 from gearsweep_workers.ge_gears.dataset import Dataset
 from gearsweep_workers.ge_gears.edits import changed, data_op, new_op
 from gearsweep_workers.gears.request import GearPlan
@@ -29,10 +28,6 @@ def multi_batch(gears: Sequence[Model], plan: GearPlan, dataset: Dataset | None)
 
 def _largest(types: Sequence[Type]) -> Type:
     return max(types, key=lambda each: each.nbytes)
-
-
-def _listed(numbers: Sequence[object]) -> str:
-    return ",".join(str(-1 if number is None else number) for number in numbers)
 
 
 class _Merger(CaseBuilder):
@@ -102,16 +97,11 @@ class _Merger(CaseBuilder):
         )
         attrs: dict[str, Any] = {"index": index}
         if name in self._plan.axes:
-            port = op_record(data).outputs[0]
-            head = f"{port.format}:{enums.dtype_text(port.dtype)}:{data.name}"
             attrs |= {
                 "_mbatch_origin_input_dims": self._pattern(name),
                 "_dynamic_batch_unknown_dim_index": tuple(self._plan.axes[name]),
                 "mbatch-switch-name": _CASE,
-                "_all_origin_gears_inputs": tuple(
-                    f"{head}:{each.nbytes}:{len(each.dims)}:{_listed(each.dims)}"
-                    for each in (gear.type(name) for gear in self._gears)
-                ),
+                **gear_stamps(data, self._gears),
             }
         return changed(data, attrs=attrs, controls=(), position=None)
 
@@ -158,7 +148,7 @@ class _Merger(CaseBuilder):
         """An output that bypasses the Case is listed once, as of gear -1."""
         for number, position in enumerate(computed):
             for at, gear in enumerate(self._gears):
-                yield _listed((at, number, *(gear.type(gear.graph.outputs[position]).shape or ())))
+                yield listed((at, number, *(gear.type(gear.graph.outputs[position]).shape or ())))
         for position, name in enumerate(self._graph.outputs):
             if position not in computed and not self._dataset:
-                yield _listed((-1, position, *self.types[name].dims))
+                yield listed((-1, position, *self.types[name].dims))

@@ -16,7 +16,7 @@ from gearsweep_workers.ge.records import (
     graph_record,
     op_record,
 )
-from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder
+from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder, gear_stamps
 from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
 from gearsweep_workers.ge_gears.lowering import Lowering, lowerable
 from gearsweep_workers.ge_gears.storage import producers
@@ -108,7 +108,12 @@ class Scopes:
             else node
             for at, node in enumerate(graph.nodes)
         ]
-        root = replace(graph, nodes=nodes)
+        record = graph_record(graph)
+        data = {name: record.sources[name] for name in graph.inputs}
+        stamped = {name: changed(n, attrs=gear_stamps(n, gears)) for name, n in data.items()}
+        root = replace(
+            graph, nodes=nodes, origin=replace(record, sources={**record.sources, **stamped})
+        )
         return replace(gears[0], graph=root, types=builder.types, constants=builder.constants)
 
     def _choosing(self, builder: CaseBuilder, gears: Sequence[Model], at: int) -> Graph:
@@ -151,9 +156,8 @@ class Scopes:
             {"mbatch_dynamic_type": _DIMS_MODE},
         )
         graphs = {
-            slot: replace(_with_updated_outputs(builder, graph, case.outputs), origin=origin)
-            for (slot, graph), branch in zip(case.graphs.items(), branches, strict=True)
-            for origin in [replace(graph_record(graph), attrs=graph_record(branch.graph).attrs)]
+            slot: _with_updated_outputs(builder, graph, case.outputs)
+            for slot, graph in case.graphs.items()
         }
         nodes += [selector, case.replace(graphs=graphs)]
         record = replace(graph_record(body), sink=None)

@@ -168,10 +168,12 @@ def _boundary(owner: Node, slot: str, body: Graph) -> Iterator[tuple[Descriptor,
 def _agree(first: Descriptor, second: Descriptor) -> bool:
     if first.is_blank or second.is_blank or not (is_converted(first) or is_converted(second)):
         return True
-    if (first.format.name, first.shape) != (second.format.name, second.shape):
+    if first.format.name != second.format.name:
         return False
     ranks = len(first.origin_shape or ()), len(second.origin_shape or ())
+    if ranks[0] != ranks[1]:  # GE pads a bias [C] to [1,C,1,1] on one side only.
+        return first.shape == second.shape
     try:
-        return ranks[0] != ranks[1] or layout_of(first, ranks[0]) == layout_of(second, ranks[1])
+        return layout_of(first, ranks[0]) == layout_of(second, ranks[1])
     except Unsupported:
-        return True  # The same format and shape, of a kind that has no recipe.
+        return True  # The same format, of a kind that has no recipe.

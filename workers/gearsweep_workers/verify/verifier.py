@@ -116,18 +116,21 @@ class Verifier:
                 return Finding(Verdict.INCONCLUSIVE, f"it runs, but the source cannot: {changed}")
         raise InvalidGear(f"the model does not run once {changed}: {failure}")
 
-    def _candidates(self, maker: FeedMaker) -> Iterator[tuple[Style, Feeds]]:
+    def _candidates(self, maker: FeedMaker, gear: Gear) -> Iterator[tuple[Style, Feeds]]:
         if not self._values:
             yield from ((STYLES[0], feeds) for feeds in maker.from_test_data(self._test_data))
         for style in sorted(STYLES, key=lambda style: style != self._telling_style):
             yield style, maker.draw(style, seed=0)
+        # The source may run at these shapes on one side of an If only.
+        for feeds in branch_variants(gear.model, maker.draw(STYLES[0], seed=0), self._values):
+            yield STYLES[0], feeds
 
     def _reference(self, source: Session, gear: Gear) -> _Reference:
         """Find inputs on which the source runs and, if there are any, gives telling outputs."""
         maker = FeedMaker(gear.model, self._values, self._ranges)
         doubtful: list[_Reference] = []
         failures = []
-        for style, feeds in self._candidates(maker):
+        for style, feeds in self._candidates(maker, gear):
             try:
                 outputs = run_source(source, feeds, gear.batching)
             except CannotRun as error:

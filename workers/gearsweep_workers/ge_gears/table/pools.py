@@ -41,6 +41,8 @@ def _average(call: Call) -> str:
 
 def _caffe(call: Call) -> str:
     """Caffe counts padding in a mean, and rounds up where `ceil_mode` is 0."""
+    if call.get("pad_mode") is not None:
+        raise Unsupported("it has a pad_mode, as the different Pooling of early compilers does")
     image, op = call.to_onnx_image(call.x), ("MaxPool", "AveragePool")[call["mode"]]
     if call["global_pooling"]:
         return call.from_onnx_image(call.op(f"Global{op}", image))
