@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from gearsweep_workers.layout.conversions import list_conversions
+from gearsweep_workers.layout.network import Network
+from gearsweep_workers.layout.onnx_rules import ONNX
+from gearsweep_workers.layout.origins import Origins
 from layout.harness import laid_out, ops, parse
 
 TO_LAST, TO_FIRST = "Transpose<perm = [0, 2, 3, 1]>", "Transpose<perm = [0, 3, 1, 2]>"
@@ -127,6 +130,33 @@ def test_a_quantised_filter_is_packed_and_stays_quantised():
     assert result.model.constants[dequantise.inputs[0]].shape == (2, 1, 2, 2)
 
 
+def test_a_large_fill_is_made_in_the_format_that_is_wanted():
+    graph = """g (float[1,64,3,3] x) => (float[1,64,1,1] y) <int64[4] shape = {64, 64, 3, 3}> {
+        w = ConstantOfShape<value = float[1] {0.5}>(shape) y = Conv(x, w) }"""
+    assert laid_out(parse(graph)).conversions == 1
+
+
+def test_integer_convolutions_have_blocks_of_their_own_size():
+    graph = """g (uint8[1,3,2,2] x) => (int32[1,2,2,2] y)
+        <uint8[2,3,1,1] w = {1, 2, 3, 4, 5, 6}, uint8 zero = {7}> { y = ConvInteger(x, w, zero) }"""
+    model = laid_out(
+        parse(graph), "ascend", x=np.arange(12, dtype="uint8").reshape(1, 3, 2, 2)
+    ).model
+    conv = model.graph.nodes[1]
+    assert [model.types[name].shape[-1] for name in (*conv.inputs[:2], *conv.outputs)] == [
+        32,
+        32,
+        16,
+    ]
+
+
+@pytest.mark.parametrize("target", ["nhwc", "ascend"])
+def test_a_laid_out_model_still_shows_its_origin_formats(target):
+    model = laid_out(between_convs("b = Relu(a)"), target).model
+    origins = Origins(Network(model, ONNX))
+    assert (origins.format("x"), origins.format("y")) == ("NCHW", "NCHW")
+
+
 def test_a_pool_keeps_the_indices_of_its_own_layout():
     graph = """g (float[2,3,4,4] x) => (float[2,3,3,3] y, int64[2,3,3,3] at) {
         y, at = MaxPool<kernel_shape = [2, 2]>(x) }"""
@@ -222,7 +252,9 @@ def test_open_dims_allow_plain_formats_and_no_blocks():
     assert laid_out(proto, "nhwc", **feeds).conversions == 2
     blocked = laid_out(proto, "ascend", **feeds)
     assert blocked.conversions == 0
-    assert "open dims of: Conv 'a'; Conv 'y'" in blocked.notes[0]
+    assert blocked.notes == [
+        "kept its format, for its rank, type or open dims: Conv 'a' (and 1 more)"
+    ]
 
 
 def test_io_layout_turns_the_ports_that_are_images():
@@ -232,7 +264,9 @@ def test_io_layout_turns_the_ports_that_are_images():
     assert result.conversions == 0
     assert result.port_formats == {"x": "NHWC", "other": "ND", "y": "NHWC", "z": "ND"}
     assert result.port_perms == {"x": (0, 2, 3, 1), "y": (0, 2, 3, 1)}
-    assert result.notes == ["io_layout leaves what is not known to be an image: 'other'; 'z'"]
+    assert result.notes == [
+        "io_layout leaves what is not known to be an image: 'other' (and 1 more)"
+    ]
 
 
 def test_io_layout_removes_the_transposes_of_a_channels_last_interface():

@@ -9,10 +9,10 @@ from typing import Any, cast
 
 from gearsweep_workers import operators
 from gearsweep_workers.dtypes import DType
-from gearsweep_workers.graph import Model, Node
+from gearsweep_workers.graph import OUR_DOMAIN, Model, Node
 from gearsweep_workers.layout import families
 from gearsweep_workers.layout.families import Site, Unknown, along
-from gearsweep_workers.layout.names import CHANNELS_FIRST
+from gearsweep_workers.layout.names import CHANNELS_FIRST, PLAIN
 from gearsweep_workers.layout.network import Dialect, Place, Tie, holders
 from gearsweep_workers.layout.recipes import Dims, Layout, block_count, is_solid
 from gearsweep_workers.layout.rules import Aligned, Padding, Placement, Restate, is_plain
@@ -72,6 +72,12 @@ def _expand(site: Site) -> Aligned | None:
     rule = families.elementwise(site, Padding.FINITE, [0])
     rule = replace(rule, restate=lambda placed: {"shape": list(placed.result)})
     return rule if site.constant(1) and is_solid(rule.frame) else None
+
+
+def _fill(site: Site) -> Aligned | None:
+    rule = families.elementwise(site, Padding.UNSAFE, [])
+    rule = replace(rule, restate=lambda placed: {"input": list(placed.result)})
+    return rule if site.constant(0) and is_solid(rule.frame) else None
 
 
 def _reduce(site: Site) -> Aligned | None:
@@ -243,6 +249,7 @@ _RULES = families.table(
     ("Pow", families.raising),
     ("CastLike Dropout", _first_operand),
     ("Expand", _expand),
+    ("ConstantOfShape", _fill),
     (operators.REDUCTIONS, _reduce),
     ("ArgMax ArgMin", _arg_reduce),
     ("Concat", _concat),
@@ -302,18 +309,23 @@ def _scan_axis(node: Node, name: str, at: int) -> int:
 
 
 def _stated_formats(node: Node, model: Model) -> dict[int, str]:
+    result = len(node.inputs)
+    if node.domain == OUR_DOMAIN:
+        keys = ("src_format", "dst_format") if node.op == "TransData" else ("data_format",) * 2
+        ends = zip((0, result), map(node.attrs.get, keys), strict=True)
+        return {port: name for port, name in ends if name in PLAIN}
     roles = ONNX_ROLES.get(node.op)
-    name = (
-        roles and roles.images and CHANNELS_FIRST.get(len(model.type(node.inputs[0]).shape or ()))
-    )
-    return dict.fromkeys(roles.ports(len(node.inputs)), name) if roles and name else {}
+    name = CHANNELS_FIRST.get(len(model.type(node.input(0)).shape or ()))
+    if node.domain or not (roles and roles.images and name):
+        return {}
+    return dict.fromkeys(roles.ports(result), name)
 
 
 ONNX = Dialect(
     domain="",
     roles=ONNX_ROLES,
     rules=_RULES,
-    anchors=ONNX_ROLES.keys() - {"Resize", "Upsample"},  # These take any order of axes.
+    anchors={*ONNX_ROLES, "TransData"} - {"Resize", "Upsample"},  # These take any axis order.
     reshapes=operators.RESHAPES,
     transposes=family("Transpose"),
     loops=family("Loop Scan SequenceMap"),

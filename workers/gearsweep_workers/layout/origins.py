@@ -24,7 +24,7 @@ class Origins:
         dialect = network.dialect
         for operator in network.operators:
             node = operator.node
-            if node and node.op in dialect.anchors and node.domain == dialect.domain:
+            if node and node.op in dialect.anchors and not operator.tie:
                 for port, name in dialect.stated_formats(node, network.model).items():
                     if len(name) == len(network.shape(operator.values[port])):
                         self._learn(operator.values[port], tuple(name), operator)

@@ -26,8 +26,6 @@ from gearsweep_workers.layout.recipes import as_is, is_solid, storage_shape
 from gearsweep_workers.layout.rules import Plan
 from gearsweep_workers.layout.target import Target
 
-_MOST_EXAMPLES = 3
-
 
 @dataclass
 class LayoutResult:
@@ -59,7 +57,7 @@ def apply_layout(model: Model, target: Target, io_layout: str | None) -> LayoutR
     result.padding_bytes = _padding_bytes(network)
     result.notes += _note("origin formats conflict", list(origins.conflicts.values()))
     result.notes += _note(
-        "no format of the target suits the rank, type or open dims of", list(map(repr, denied))
+        "kept its format, for its rank, type or open dims", list(map(repr, denied))
     )
     return result
 
@@ -124,5 +122,5 @@ def _padding_bytes(network: Network) -> int:
 
 
 def _note(topic: str, cases: Sequence[str]) -> list[str]:
-    rest = f"; and {len(cases) - _MOST_EXAMPLES} more" if len(cases) > _MOST_EXAMPLES else ""
-    return [f"{topic}: {'; '.join(cases[:_MOST_EXAMPLES])}{rest}"] if cases else []
+    rest = f" (and {len(cases) - 1} more)" if len(cases) > 1 else ""
+    return [f"{topic}: {first}{rest}" for first in cases[:1]]
