@@ -376,6 +376,7 @@ def shapes():
     case("Rank", I32(3), Fed(X))
     case("Cast", (X * 9).astype(I32), Fed(X * 9), dst_type=3)
     case("Cast", X.astype(np.float16), Fed(X), dst_type=1)
+    case("TransData", last(IMAGE), NCHW, src_format="NCHW", dst_format="NHWC")
     case("IdentityN", [X, P], Fed(X), Fed(P))
     case("UpdateTensorDesc", X, Fed(X), shape=[2, 3, 4])
     case("MapIndex", I32(1), ints(4, 8), ints(8, 4, 4, 8, 1, 1))

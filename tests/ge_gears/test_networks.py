@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
+from ge_gears import references as ref
 from ge_gears.nets import Converted, Net, normal
 from ge_gears.networks import cnn, run_cnn, run_transformer, transformer
 from gearsweep_workers.ge.records import all_ops, op_record
@@ -128,3 +129,27 @@ def test_a_graph_that_lists_no_outputs_has_its_last_operators(tmp_path):
     result = Converted(net, tmp_path, input_shape="x:-1,4", dynamic_batch_size="2,3", merge=True)
     assert result.verdicts == ["passed", "passed"]
     assert [(port.name, port.shape) for port in result.gears[1].outputs] == [("neg1:0", [3, 4])]
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_operators_with_no_format_take_that_of_their_data(layout, tmp_path):
+    """All sizes are equal, so only the values can tell the formats apart."""
+    x, w, slope = normal(1, 4, 4, 4), normal(4, 4, 1, 1), normal(4)
+    ordered, filtered = (np.asarray, w) if layout == "NCHW" else (ref.last, ref.hwcn(w))
+    net = Net()
+    y = net("Tanh", net.data("x", x.shape, layout))
+    net.returns(net("PRelu", net("Conv2D", y, filtered, strides=[1] * 4, pads=[0] * 4), slope))
+    result = Converted(net, tmp_path, layout="ascend")
+    assert result.verdicts == ["passed"]
+    want = ref.conv(np.tanh(x), w)
+    want = np.where(want > 0, want, want * slope[:, None, None])
+    fed = np.ascontiguousarray(ordered(x))
+    assert_close(as_onnx(result, tmp_path, 0).run({"x": fed}), [ordered(want)])
+
+
+def test_a_graph_in_storage_formats_can_get_another_batch_size(tmp_path):
+    laid_out = Converted(cnn(1), tmp_path, layout="ascend", verify=False)
+    result = Converted(laid_out.folder / "gear_0.air", tmp_path, input_shape="x:20,3,8,8")
+    assert result.verdicts == ["passed"]
+    x = normal(20, 3, 8, 8)
+    assert_close(as_onnx(result, tmp_path, 0).run({"x": x}), [run_cnn(x)])

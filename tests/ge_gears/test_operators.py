@@ -13,7 +13,7 @@ from gearsweep_workers.ge_gears.table import FAMILIES, OPERATORS
 def test_every_operator_has_a_case():
     declared = {row.name for rows in FAMILIES.values() for row in rows}
     with_subgraphs = {row.name for row in FAMILIES["Control flow"] if row.subgraphs}
-    tested_apart = with_subgraphs | {"NoOp", "TransData"}
+    tested_apart = with_subgraphs | {"NoOp"}
     assert {case.op for case in CASES} == declared - tested_apart
 
 

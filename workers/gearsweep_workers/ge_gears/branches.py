@@ -20,7 +20,7 @@ from gearsweep_workers.ge.records import (
     output_ports,
 )
 from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
-from gearsweep_workers.ge_gears.storage import producers
+from gearsweep_workers.ge_gears.storage import axis_names, producers
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.graph_edits import defined_names
 from gearsweep_workers.tensors import Tensor
@@ -135,7 +135,7 @@ def listed(numbers: Sequence[object]) -> str:
 def gear_stamps(data: Node, gears: Sequence[Model]) -> dict[str, tuple[str, ...]]:
     """Return the attribute in which a Data operator lists its shape in each gear."""
     port, types = op_record(data).outputs[0], (gear.type(data.outputs[0]) for gear in gears)
-    head = f"{port.format}:{enums.dtype_text(port.dtype)}:{data.name}"
+    head = f"{axis_names(port) or port.format}:{enums.dtype_text(port.dtype)}:{data.name}"
     entries = (f"{head}:{each.nbytes}:{len(each.dims)}:{listed(each.dims)}" for each in types)
     return {"_all_origin_gears_inputs": tuple(entries)}
 

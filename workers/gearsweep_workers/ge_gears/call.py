@@ -25,7 +25,9 @@ class Call:
     ports: Mapping[str, Sequence[int]]
     """The positions of each declared input's instances."""
     values: Sequence[str]
-    data_format: str | None = None
+    data_format: str | None
+    runs_conversions: bool
+    """Whether a change of storage format is carried out, as in a file that is being checked."""
 
     # Arguments, by the names in the operator's signature.
 

@@ -57,7 +57,14 @@ class Lowering(Specialiser):
     An operator that has no meaning here stays in the result as it is, in GE's domain.
     """
 
-    def __init__(self, source: Model, memo: Memo, *, types_dead_branches: bool = False) -> None:
+    def __init__(
+        self,
+        source: Model,
+        memo: Memo,
+        *,
+        types_dead_branches: bool = False,
+        runs_conversions: bool = False,
+    ) -> None:
         super().__init__(source, memo)
         self.found: dict[str, Type] = {}
         """The type of each GE value that an input or an operator gives."""
@@ -66,6 +73,7 @@ class Lowering(Specialiser):
         self.carried: dict[str, str] = {}
         """A remark on one operator of each type that has no meaning here."""
         self._types_dead_branches = types_dead_branches
+        self._runs_conversions = runs_conversions
         self._call: Call | None = None
 
     def lower(
@@ -157,7 +165,9 @@ class Lowering(Specialiser):
             ports = input_ports(node)
             data = ports.get("x") or ports.get("out_backprop")
             rank = len(self.types[values[data[0]]].shape or ()) if data else 0
-            self._call = call = Call(self, node, ports, values, data_format(node, rank))
+            self._call = call = Call(
+                self, node, ports, values, data_format(node, rank), self._runs_conversions
+            )
             made = declared.meaning(call)
         except Contradiction as error:
             raise Unsupported(str(error)) from None

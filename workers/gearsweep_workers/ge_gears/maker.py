@@ -8,6 +8,7 @@ from gearsweep_workers.errors import InvalidGear, Unsupported
 from gearsweep_workers.ge.descriptors import Descriptor
 from gearsweep_workers.ge.records import model_record, op_record
 from gearsweep_workers.ge_gears import storage
+from gearsweep_workers.ge_gears.axis_names import with_axes_named
 from gearsweep_workers.ge_gears.edits import with_nodes_mapped
 from gearsweep_workers.ge_gears.lowering import Lowering, check_runnable, lowerable
 from gearsweep_workers.ge_gears.rebatch import Follower, cannot_follow
@@ -28,7 +29,7 @@ class GeGearMaker(GearMaker):
                 f"{fault}, as in a dump from the middle of GE's layout passes: "
                 "start from an earlier one"
             )
-        graph = with_nodes_mapped(source.graph, recovered)
+        graph = with_axes_named(with_nodes_mapped(source.graph, recovered))
         self._ge = replace(source, graph=replace(graph, outputs=graph.outputs or _ends(graph)))
         self._as_onnx = options.emit == "onnx"
         self.stand_ins = StandIns(self._ge)
@@ -50,7 +51,10 @@ class GeGearMaker(GearMaker):
         if key not in self._at_own_batch:
             self._at_own_batch = {key: self._lowered(self._source, own)}
         lowering, before = self._at_own_batch[key]
-        after, batching = rebatch(before, batching, self._options.batch_axes)
+        try:
+            after, batching = rebatch(before, batching, self._options.batch_axes)
+        except Unsupported as error:
+            raise Unsupported("; ".join([str(error), *lowering.carried.values()][:4])) from None
         ports = storage.producers(self._ge.graph)
         lowered = Specialiser(after, self._memo).specialise(
             {

@@ -10,42 +10,50 @@ from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.dataset import open_dataset
 from gearsweep_workers.ge_gears.lowering import Lowering, check_runnable, lowerable
 from gearsweep_workers.ge_gears.stand_ins import StandIns
-from gearsweep_workers.gears.gear import Gear, InputShapes
+from gearsweep_workers.gears.gear import Gear
 from gearsweep_workers.gears.specialise import Memo
 from gearsweep_workers.graph import Graph, Model
 from gearsweep_workers.tensors import Tensor
 
 
-def lowered_as_written(written: Model, gear: Gear, stand_ins: StandIns) -> Model:
-    """Lower a gear's file, or a merged file at that gear, and hold it to its own descriptors."""
-    for fault in storage.disagreements(written):
-        raise InvalidGear(fault)
-    shapes = {name: gear.model.type(name).shape for name in gear.model.graph.inputs}
-    if not shapes.keys() <= set(written.graph.inputs) and (dataset := open_dataset(written)):
-        written = dataset.model
-    if missing := shapes.keys() - set(written.graph.inputs):
-        raise InvalidGear(f"it has no input {min(missing)!r}")
-    source = lowerable(written, stand_ins)
-    lowering = Lowering(source, Memo.of(source))
-    lowered = lowering.lower(shapes, gear.standard.graph.outputs, _selection(written, shapes))
-    check_runnable(lowered)
-    for graph in written.graph.all_graphs():
-        # A multi-batch root describes each tensor at its largest.
-        if not any("_batch_num" in node.attrs for node in graph.nodes):
-            _check_descriptors(graph, lowering)
-    return lowered
+class WrittenFile:
+    """A gear's file, or a merged one. Its faults are raised as InvalidGear."""
 
+    def __init__(self, model: Model, stand_ins: StandIns) -> None:
+        for fault in storage.disagreements(model):
+            raise InvalidGear(fault)
+        picks_by_dataset = any(node.op == "GetDynamicDims" for node in model.graph.nodes)
+        dataset = open_dataset(model) if picks_by_dataset else None
+        self._source = lowerable(dataset.model if dataset else model, stand_ins)
+        self._memo = Memo.of(self._source)
+        self._gears = read_gears(model)
 
-def _selection(written: Model, shapes: InputShapes) -> dict[str, Tensor]:
-    """Return what a caller puts in the shape input, going by what the file says of its gears."""
-    if SHAPE_INPUT not in written.graph.inputs:
-        return {}
-    listed = read_gears(written)
-    if shapes not in listed:
-        raise InvalidGear("it does not list this gear")
-    case = next(node for node in written.graph.nodes if "_batch_num" in node.attrs)
-    values = case.attrs[f"_pred_value_{listed.index(dict(shapes))}"]
-    return {SHAPE_INPUT: Tensor.of(values, DType.INT32)}
+    def lowered(self, gear: Gear) -> Model:
+        """Return what the file computes at one gear, having held it to its own descriptors."""
+        root = self._source.graph
+        shapes = {name: gear.model.type(name).shape for name in gear.model.graph.inputs}
+        if missing := shapes.keys() - set(root.inputs):
+            raise InvalidGear(f"it has no input {min(missing)!r}")
+        lowering = Lowering(self._source, self._memo, runs_conversions=True)
+        lowered = lowering.lower(shapes, gear.standard.graph.outputs, self._selection(shapes))
+        check_runnable(lowered)
+        for graph in root.all_graphs():
+            is_reached = lowering.found.keys() >= set(graph.inputs)
+            # The graph around a Case of gears describes each tensor at its largest.
+            if is_reached and not any("_batch_num" in node.attrs for node in graph.nodes):
+                _check_descriptors(graph, lowering)
+        return lowered
+
+    def _selection(self, shapes: dict[str, Shape | None]) -> dict[str, Tensor]:
+        """Return what a caller puts in the shape input, by what the file says of its gears."""
+        root = self._source.graph
+        if SHAPE_INPUT not in root.inputs:
+            return {}
+        if shapes not in self._gears:
+            raise InvalidGear("it does not list this gear")
+        case = next(node for node in root.nodes if "_batch_num" in node.attrs)
+        values = case.attrs[f"_pred_value_{self._gears.index(shapes)}"]
+        return {SHAPE_INPUT: Tensor.of(values, DType.INT32)}
 
 
 def _check_descriptors(graph: Graph, lowering: Lowering) -> None:

@@ -16,6 +16,7 @@ from gearsweep_workers.ge.records import (
     graph_record,
     op_record,
 )
+from gearsweep_workers.ge_gears.axis_names import with_axes_named
 from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder, gear_stamps
 from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
 from gearsweep_workers.ge_gears.lowering import Lowering, lowerable
@@ -72,7 +73,7 @@ class Scopes:
             for name in source.graph.inputs
         }
         values = [entry.value for entries in self._entries.values() for entry in entries]
-        nodes = live_nodes(source.graph.nodes, values, lambda node: False)
+        nodes = live_nodes(with_axes_named(source.graph).nodes, values, lambda node: False)
         before = lowerable(replace(source, graph=replace(source.graph, nodes=nodes, outputs=())))
         lowering = Lowering(before, Memo.of(before))
         lowering.lower(named)

@@ -15,7 +15,7 @@ from gearsweep_workers.ge_gears.dataset import Dataset, open_dataset
 from gearsweep_workers.ge_gears.lowering import check_runnable
 from gearsweep_workers.ge_gears.maker import GeGearMaker
 from gearsweep_workers.ge_gears.merge import multi_batch
-from gearsweep_workers.ge_gears.readback import lowered_as_written
+from gearsweep_workers.ge_gears.readback import WrittenFile
 from gearsweep_workers.ge_gears.scopes import SCOPE_INDEX, Scopes
 from gearsweep_workers.gears.gear import Gear, InputShapes
 from gearsweep_workers.gears.merge import merge_gears
@@ -38,6 +38,8 @@ class GraphSource(GeSource):
     _has_gears_asked = False
     _dataset: Dataset | None = None
     _scopes: Scopes | None = None
+    _written: tuple[Model, WrittenFile] | None = None
+    """The last file to be read back. A merged one is checked at each of its gears."""
 
     def compiled_gears(self) -> list[Model] | None:
         return gear_models(self.model) if read_gears(self.model) else None
@@ -98,8 +100,10 @@ class GraphSource(GeSource):
             return Runnable(path, model)
         kind = options.emit or self.format
         try:
-            written = _opened(path, "om" if kind == "om-compressed" else kind).model
-            lowered = lowered_as_written(written, gear, self._maker.stand_ins)
+            if self._written is None or self._written[0] is not model:
+                read_back = _opened(path, "om" if kind == "om-compressed" else kind).model
+                self._written = model, WrittenFile(read_back, self._maker.stand_ins)
+            lowered = self._written[1].lowered(gear)
         except ModelError as error:
             is_lossy = kind == "ge-onnx" or (kind == "ge-text" and options.dump_level > 1)
             if is_lossy and not isinstance(error, InvalidGear):

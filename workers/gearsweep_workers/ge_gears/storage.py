@@ -33,10 +33,10 @@ from gearsweep_workers.layout.recipes import (
 from gearsweep_workers.tensors import Tensor
 
 
-def axis_names(port: Descriptor, rank: int) -> str | None:
+def axis_names(port: Descriptor, rank: int | None = None) -> str | None:
     """Return a port's origin format. Before format inference, only its `format` may be set."""
     names = (port.origin_format.name, port.format.name)
-    return next((name for name in names if name in PLAIN and len(name) == rank), None)
+    return next((name for name in names if name in PLAIN and rank in (None, len(name))), None)
 
 
 def is_converted(port: Descriptor) -> bool:

@@ -50,6 +50,23 @@ def _by_name(rows: Iterable[Operator]) -> dict[str, Operator]:
 
 
 OPERATORS: Mapping[str, Operator] = _by_name(chain(*FAMILIES.values(), control_flow.OWN_ROWS))
+KEEP_THEIR_AXES = frozenset(
+    each.name
+    for family in (
+        convolutions.ROWS,
+        pools.ROWS,
+        norms.ROWS,
+        images.ROWS,
+        elementwise.ACTIVATIONS,
+        elementwise.ARITHMETIC,
+        elementwise.LOGIC,
+    )
+    for each in family
+) | {
+    name
+    for name in OPERATORS
+    if name.startswith(("Cast", "Concat", "Identity", "MirrorPad", "Pad", "Slice", "Split"))
+}
 
 
 def recovered(node: Node) -> Node:
@@ -90,13 +107,18 @@ def input_ports(node: Node) -> dict[str, Sequence[int]]:
     return placed(spans(formals, node.inputs, None, "input"))
 
 
+def data_position(op: str) -> int:
+    """Return the position of the image among the inputs of an operator that names its axes."""
+    names = [formal.name for formal in OPERATORS[op].signature.inputs]
+    return names.index("x" if "x" in names else "out_backprop")
+
+
 def data_format(node: Node, rank: int) -> str | None:
     """Return the names that an operator gives to its data's axes, if it gives them any."""
     declared = OPERATORS.get(node.op)
     if declared is None or declared.axes_named_by is None:
         return None
-    names = [formal.name for formal in declared.signature.inputs]
-    position = names.index("x" if "x" in names else "out_backprop")
+    position = data_position(node.op)
     ports = op_record(node).inputs[position : position + 1]
     candidates = [
         *(axis_names(port, rank) for port in ports),

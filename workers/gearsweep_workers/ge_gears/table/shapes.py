@@ -12,6 +12,7 @@ from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.call import Call
 from gearsweep_workers.ge_gears.row import REQUIRED, Growth, Resize, Rewrite, row
+from gearsweep_workers.layout.names import ND, PLAIN
 
 
 def _reshape(call: Call) -> str:
@@ -127,23 +128,33 @@ def _all_shapes(call: Call) -> str:
 
 def _trans_data(call: Call) -> str:
     """Store the input as its descriptor says, convert as the attributes say, and read it back."""
-    record = op_record(call.node)
-    if not (record.inputs and record.outputs):
-        raise Unsupported("it has no descriptors")
-    (source, *_), (target, *_) = record.inputs, record.outputs
-    value = call.values[0]
-    dims, groups = call.dims(value), max(call["groups"], 1)
-    if target.format.is_tiled and target.origin_format.name == target.format.name:
-        raise Unsupported(f"its output's descriptor does not say what its {target.format} holds")
-    before = storage.layout_as(
-        source, call["src_format"], len(dims), call["src_subformat"] or groups
+    record, value = op_record(call.node), call.values[0]
+    source, target = record.inputs[0], record.outputs[0]
+    if not (storage.is_converted(source) or storage.is_converted(target)):
+        return _between_origins(call, call["src_format"], call["dst_format"])
+    dims = call.dims(value)
+    if len({port.origin_format.name for port in (source, target)} - {ND}) > 1:
+        raise Unsupported("it changes both the origin format and the storage format")
+    before, after = (
+        storage.layout_as(
+            port, call[f"{end}_format"], len(dims), call[f"{end}_subformat"] or call["groups"] or 1
+        )
+        for port, end in ((source, "src"), (target, "dst"))
     )
-    after = storage.layout_as(
-        target, call["dst_format"], len(dims), call["dst_subformat"] or groups
-    )
+    described = storage.layout_of(source, len(dims)), storage.layout_of(target, len(dims))
+    if (before, after) == described and not call.runs_conversions:
+        return value  # What the tensor means is unchanged.
     stored = storage.pack(call.graph, value, source)
     converted = storage.convert(call.graph, stored, dims, before, after)
     return storage.unpack(call.graph, converted, dims, target)
+
+
+def _between_origins(call: Call, source: str, target: str) -> str:
+    if not {source, target} <= {ND, *PLAIN}:
+        raise Unsupported("its descriptors do not say what its blocked tensor holds")
+    if ND in (source, target):
+        return call.values[0]
+    return call.transpose(call.values[0], [source.index(axis) for axis in target])
 
 
 def _identity(call: Call) -> Sequence[str]:
