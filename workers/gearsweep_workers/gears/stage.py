@@ -54,7 +54,9 @@ class GearMaker:
             gear = self.rebatched(shapes, batching) if batching else self.specialised(shapes)
         except InvalidGear as error:
             asked = "; ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
-            raise InvalidGear(f"{error} (in the gear {asked})") from None
+            raise InvalidGear(
+                f"{error} (in the gear {asked}): drop that gear, or export the model for it"
+            ) from None
         return replace(gear, changed_dims=list(map(str, others)))
 
     def specialised(self, shapes: InputShapes) -> Gear:

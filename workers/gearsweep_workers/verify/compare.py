@@ -89,6 +89,9 @@ class Tolerance:
             return error, None
         return error, f"is off by {error:.3g} of its scale, where {allowed:g} is allowed"
 
+    def differing(self, want: Outputs, got: Outputs) -> set[str]:
+        return {name for name, each in want.items() if self.difference(each, got.get(name))[1]}
+
     def fingerprint(self, name: str, output: Array) -> Fingerprint:
         sketch = []
         if output.size and output.dtype.kind in "fiub":

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
-from gearsweep_workers import operators
 from gearsweep_workers.errors import InvalidGear, Mismatch, Unsupported
 from gearsweep_workers.gears.gear import Gear
 from gearsweep_workers.graph import Model
@@ -16,12 +14,11 @@ from gearsweep_workers.options import ModelOptions
 from gearsweep_workers.rows import Fingerprint, Verdict
 from gearsweep_workers.runtime import CannotRun, Session
 from gearsweep_workers.source import Runnable
-from gearsweep_workers.verify.branches import branch_variants
-from gearsweep_workers.verify.compare import Outputs, Tolerance, without_finite_values
-from gearsweep_workers.verify.feeds import STYLES, FeedMaker, Feeds, Style
+from gearsweep_workers.verify.compare import Outputs, Tolerance
+from gearsweep_workers.verify.feeds import STYLES, FeedMaker, Feeds
+from gearsweep_workers.verify.reference import Expected, Reference
 from gearsweep_workers.verify.runners import GearRunner, run_source, session_showing
 
-_REPEATS_TO_FIND_NOISE = 3
 _MAX_SHOWN_BYTES = 1 << 30
 
 
@@ -43,14 +40,6 @@ class Trial:
     port_perms: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Reference:
-    feeds: Feeds
-    outputs: Outputs
-    doubt: str | None
-    """Why agreeing with these outputs would prove nothing."""
-
-
 class Verifier:
     """Checks the gears of one source."""
 
@@ -67,45 +56,57 @@ class Verifier:
         self._values = options.values
         self._ranges = ranges
         self._threads = threads
-        self._test_data = test_data
         self._tolerance = Tolerance.for_model(source.model, options.tolerance)
-        self._is_random = any(map(operators.is_random, source.model.graph.walk()))
-        self._telling_style: Style | None = None
-
-    @cached_property
-    def _session(self) -> Session | CannotRun:
+        self._loaded: dict[Model, GearRunner] = {}
+        self._reference: Reference | CannotRun
         try:
-            return Session(self._source.path, self._threads)
+            session = Session(source.path, threads)
+            self._reference = Reference(
+                session, source.model, self._tolerance, self._values, test_data
+            )
         except CannotRun as error:
-            return error
+            self._reference = error
 
     def check(self, trial: Trial) -> Finding:
         """Return a verdict other than `mismatch`, which is raised."""
-        if isinstance(self._session, CannotRun):
-            return Finding(Verdict.SKIPPED, f"ONNX Runtime cannot load the source: {self._session}")
+        if isinstance(self._reference, CannotRun):
+            return Finding(
+                Verdict.SKIPPED, f"ONNX Runtime cannot load the source: {self._reference}"
+            )
+        if trial.written.model not in self._loaded:  # A merged model is loaded once for all gears.
+            self._loaded.clear()
+        maker = FeedMaker(trial.gear.model, self._values, self._ranges)
         try:
             if trial.gear.changed_dims:
-                return self._check_alone(trial)
-            reference = self._reference(self._session, trial.gear)
+                return self._check_alone(trial, maker)
+            main = self._reference.main(trial.gear, maker)
         except Unsupported as error:
             return Finding(Verdict.SKIPPED, str(error))
         except CannotRun as error:
             self._runner(trial, refusal=InvalidGear)
             reason = f"the source does not run on generated inputs (set `values`): {error}"
             return Finding(Verdict.SKIPPED, reason)
-        return self._compare(self._session, trial, reference)
+
+        outputs, largest = self._compare(trial, main)
+        noisy = set(main.noisy)
+        for other in self._reference.other_branches(trial.gear, main):
+            largest = max(largest, self._compare(trial, other)[1])
+            noisy |= other.noisy
+        doubt = f"output {min(noisy)!r} is random" if noisy else main.doubt
+        prints = [self._tolerance.fingerprint(n, x) for n, x in outputs.items() if n not in noisy]
+        return Finding(Verdict.INCONCLUSIVE if doubt else Verdict.PASSED, doubt, largest, prints)
 
     def _runner(self, trial: Trial, refusal: type[Exception] = Mismatch) -> GearRunner:
-        try:
-            return GearRunner(
-                trial.written.path, trial.written.model, trial.port_perms, self._threads
-            )
-        except CannotRun as error:
-            raise refusal(f"ONNX Runtime cannot load the gear: {error}") from None
+        path, model = trial.written
+        if model not in self._loaded:
+            try:
+                self._loaded[model] = GearRunner(path, model, trial.port_perms, self._threads)
+            except CannotRun as error:
+                raise refusal(f"ONNX Runtime cannot load the gear: {error}") from None
+        return self._loaded[model]
 
-    def _check_alone(self, trial: Trial) -> Finding:
+    def _check_alone(self, trial: Trial, maker: FeedMaker) -> Finding:
         runner = self._runner(trial, refusal=InvalidGear)
-        maker = FeedMaker(trial.gear.model, self._values, self._ranges)
         changed = ", ".join(trial.gear.changed_dims)
         for style in STYLES:
             try:
@@ -116,93 +117,23 @@ class Verifier:
                 return Finding(Verdict.INCONCLUSIVE, f"it runs, but the source cannot: {changed}")
         raise InvalidGear(f"the model does not run once {changed}: {failure}")
 
-    def _candidates(self, maker: FeedMaker, gear: Gear) -> Iterator[tuple[Style, Feeds]]:
-        if not self._values:
-            yield from ((STYLES[0], feeds) for feeds in maker.from_test_data(self._test_data))
-        for style in sorted(STYLES, key=lambda style: style != self._telling_style):
-            yield style, maker.draw(style, seed=0)
-        # The source may run at these shapes on one side of an If only.
-        for feeds in branch_variants(gear.model, maker.draw(STYLES[0], seed=0), self._values):
-            yield STYLES[0], feeds
-
-    def _reference(self, source: Session, gear: Gear) -> _Reference:
-        """Find inputs on which the source runs and, if there are any, gives telling outputs."""
-        maker = FeedMaker(gear.model, self._values, self._ranges)
-        doubtful: list[_Reference] = []
-        failures = []
-        for style, feeds in self._candidates(maker, gear):
-            try:
-                outputs = run_source(source, feeds, gear.batching)
-            except CannotRun as error:
-                failures.append(error)
-                continue
-            if self._is_random and self._varying(outputs, run_source(source, feeds, gear.batching)):
-                return _Reference(feeds, outputs, None)
-            if name := without_finite_values(outputs):
-                doubt = f"output {name!r} has no finite value on any inputs tried: set `values`"
-            elif style == self._telling_style or self._responds(
-                source, gear, maker, style, outputs
-            ):
-                self._telling_style = style
-                return _Reference(feeds, outputs, None)
-            else:
-                doubt = "the outputs did not depend on the inputs: set `values`"
-            doubtful = doubtful or [_Reference(feeds, outputs, doubt)]
-        if not doubtful:
-            raise failures[0]
-        return doubtful[0]
-
-    def _responds(
-        self, source: Session, gear: Gear, maker: FeedMaker, style: Style, outputs: Outputs
-    ) -> bool:
-        """Say whether other inputs give outputs that verification would tell from these."""
+    def _compare(self, trial: Trial, expected: Expected) -> tuple[Outputs, float]:
+        """Return the gear's outputs and their largest error."""
         try:
-            other = run_source(source, maker.draw(style, seed=1), gear.batching)
-        except CannotRun:
-            return False
-        return bool(self._varying(outputs, other))
-
-    def _varying(self, first: Outputs, second: Outputs) -> set[str]:
-        difference = self._tolerance.difference
-        return {name for name, output in first.items() if difference(output, second.get(name))[1]}
-
-    def _compare(self, source: Session, trial: Trial, reference: _Reference) -> Finding:
-        runner, batching = self._runner(trial), trial.gear.batching
-        noisy: set[str] = set()
+            outputs = self._runner(trial).run(expected.feeds)
+        except CannotRun as error:
+            raise Mismatch(f"the gear fails on inputs that the source accepts: {error}") from None
         largest = 0.0
-        variants = branch_variants(trial.gear.model, reference.feeds, self._values)
-        for feeds in (reference.feeds, *variants):
-            try:
-                wanted = (
-                    reference.outputs
-                    if feeds is reference.feeds
-                    else run_source(source, feeds, batching)
-                )
-            except CannotRun:
-                continue  # A branch that the source cannot take at these shapes either.
-            try:
-                got = runner.run(feeds)
-            except CannotRun as error:
-                raise Mismatch(
-                    f"the gear fails on inputs that the source accepts: {error}"
-                ) from None
-            for _ in range(_REPEATS_TO_FIND_NOISE * self._is_random):
-                noisy |= self._varying(wanted, run_source(source, feeds, batching))
-                if noisy.issuperset(wanted):
-                    break
-            for name in (name for name in wanted if name not in noisy):
-                error_size, fault = self._tolerance.difference(wanted[name], got.get(name))
+        for name, wanted in expected.outputs.items():
+            if name not in expected.noisy:
+                error_size, fault = self._tolerance.difference(wanted, outputs.get(name))
                 if fault:
-                    start = self._first_difference(trial, feeds) or name
+                    first = self._first_difference(trial, expected.feeds) or name
                     raise Mismatch(
-                        f"output {name!r} {fault}; the first tensor to differ is {start!r}"
+                        f"output {name!r} {fault}; the first tensor to differ is {first!r}"
                     )
                 largest = max(largest, error_size)
-            if feeds is reference.feeds:
-                steady = got
-        doubt = f"output {min(noisy)!r} is random" if noisy else reference.doubt
-        prints = [self._tolerance.fingerprint(n, x) for n, x in steady.items() if n not in noisy]
-        return Finding(Verdict.INCONCLUSIVE if doubt else Verdict.PASSED, doubt, largest, prints)
+        return outputs, largest
 
     def _first_difference(self, trial: Trial, feeds: Feeds) -> str | None:
         """Run both again, showing every tensor that they have in common."""
@@ -212,7 +143,7 @@ class Verifier:
             source = session_showing(self._source.path, self._threads, values=names)
             wanted = run_source(source, feeds, trial.gear.batching)
             runner = GearRunner(trial.written.path, model, trial.port_perms, self._threads, names)
-            differing = self._varying(wanted, runner.run(feeds))
+            differing = self._tolerance.differing(wanted, runner.run(feeds))
         except (CannotRun, MemoryError):
             return None
         in_order = (name for node in model.graph.nodes for name in node.outputs)

@@ -109,7 +109,7 @@ def _reshape(graph: Tracer, node: Node) -> None:
     if not found:
         raise graph.mixes_samples(node)
     if len(found) > 1 and dims[found[0].axis] != batch and found[1].axis < len(dims) - 1:
-        found.reverse()  # [L,1,E] to [L,E] folds the batch into the rows, to [L,H,D] into the heads.
+        found.reverse()  # From [L,1,E], the batch joins the rows of [L,E], but the H of [L,H,D].
     place = found[0]._replace(loose=place.loose or is_doubtful or len(found) > 1)
     graph.places[node.outputs[0]] = place
     target = graph.constant(graph.grown(dims, place.axis))
