@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from gearsweep_workers.dtypes import byte_count
@@ -86,6 +86,7 @@ class _Search:
         self._network = offers.network
         self._may_add_bytes = may_add_bytes
         self._values: dict[str, _Value | None] = {}
+        self._cuts: dict[Hashable, set[int]] = {}
         self._tried: defaultdict[Operator, set[Layout]] = defaultdict(set)
 
     def run(self) -> None:
@@ -147,7 +148,10 @@ class _Search:
         for value, changes in move.changes.items():
             for pins, weight in _edges(value, changes.values()):
                 edges[pins] += weight
-        switched = minimum_cut(edges)
+        problem = tuple(edges.items())
+        if problem not in self._cuts:  # A model's repeated blocks pose the same one.
+            self._cuts[problem] = minimum_cut(edges)
+        switched = self._cuts[problem]
         if not switched:
             return []
         tallies = {}

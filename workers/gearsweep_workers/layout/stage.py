@@ -44,7 +44,7 @@ class LayoutResult:
 def apply_layout(model: Model, target: Target, io_layout: str | None) -> LayoutResult:
     """Return the model in the target's formats, with as few converted bytes as can be found."""
     result = LayoutResult(model)
-    result.conversions_before, result.conversion_bytes_before = _conversions(model)
+    result.conversions_before, result.conversion_bytes_before = before = _conversions(model)
     offers, origins, rewrite = _prepare(model, target, io_layout)
     network = offers.network
 
@@ -53,7 +53,8 @@ def apply_layout(model: Model, target: Target, io_layout: str | None) -> LayoutR
     choose_plans(offers, may_add_bytes=any(network.planned()))
     result.model = rewrite(offers, origins)
 
-    result.conversions, result.conversion_bytes = _conversions(result.model)
+    after = before if result.model is model else _conversions(result.model)
+    result.conversions, result.conversion_bytes = after
     result.padding_bytes = _padding_bytes(network)
     result.notes += _note("origin formats conflict", list(origins.conflicts.values()))
     result.notes += _note(
