@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 LOCAL = "local"
 
+_CALL_SECONDS, _CLOSE_SECONDS = 900, 4
 _ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _LOCAL_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
@@ -45,6 +46,8 @@ class Cluster:
         self._is_local = is_local(address)
         self._is_closed = False
         self._stack = ExitStack()
+        self._thread = ThreadPoolExecutor(1)  # Ctrl-C then never breaks into a call.
+        self._stack.callback(self._thread.shutdown, wait=False)
         self._caller: Caller = InProcess()
         self._started: Future[int] | None = None
 
@@ -56,11 +59,10 @@ class Cluster:
         if self._is_local:
             home = self._stack.enter_context(scratch_folder())
             env = _ENV | _LOCAL_ENV | {"RAY_AUTH_TOKEN": os.urandom(32).hex()}
-        thread = self._stack.enter_context(ThreadPoolExecutor(1))
         if not in_ray_session():
             self._caller = sandbox = Sandbox([], env)
             self._stack.callback(sandbox.close)
-        self._started = thread.submit(lambda: self._call(_open, *self._session, home))
+        self._started = self._call(_open, *self._session, home)
 
     def is_ready(self, patience: float) -> bool:
         if self._started and not self.slots and wait([self._started], patience).done:
@@ -69,21 +71,24 @@ class Cluster:
 
     def exchange(self, shards: Sequence[Shard], patience: float) -> dict[int, list[Outcome]]:
         """Start these shards, and return those that have ended, by their numbers."""
-        ended, self.slots = self._call(_exchange, shards, patience)
+        ended, self.slots = self._call(_exchange, shards, patience).result()
         return ended
 
     def close(self) -> None:
         with self._stack:
             if self.slots and not self._is_local:  # A local Ray simply dies with its process group.
-                with suppress(ClusterLost):
-                    self._call(_close, timeout=5)
+                with suppress(ClusterLost, TimeoutError):
+                    self._call(_close).result(_CLOSE_SECONDS)
         self._is_closed, self._started, self.slots = True, None, 0
 
-    def _call(self, function: Callable[..., T], *arguments: Any, timeout: float = 900) -> T:
-        try:
-            return self._caller.call(function, self._token, *arguments, timeout=timeout)
-        except ModelError as error:
-            raise ClusterLost(f"Ray stopped: {error}") from None
+    def _call(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        def call() -> T:
+            try:
+                return self._caller.call(function, self._token, *arguments, timeout=_CALL_SECONDS)
+            except ModelError as error:
+                raise ClusterLost(f"Ray stopped: {error}") from None
+
+        return self._thread.submit(call)
 
 
 def is_local(address: str | None) -> bool:
@@ -113,5 +118,5 @@ def _exchange(
 
 
 def _close(token: str) -> None:
-    if pool := _pools.pop(token, None):  # After Ctrl-C in a call, this is a new process.
+    if pool := _pools.pop(token, None):  # It is gone if Ray stopped.
         pool.close()

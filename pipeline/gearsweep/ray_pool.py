@@ -46,7 +46,10 @@ class RayPool:
         self._surveyed = self._last_placeable = time.monotonic()
         if home:
             skip_optional_serializers()
-            address = start_node(home, num_cpus=workers)
+            try:
+                address = start_node(home, num_cpus=workers)
+            except Exception as error:  # Ray raises plain Exceptions here.
+                raise ClusterLost(f"a local Ray did not start: {error}") from None
         elif address:
             _check_address(address)
         try:

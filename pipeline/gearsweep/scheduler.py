@@ -23,6 +23,7 @@ from gearsweep_workers.jobs.worker import InProcess, Worker
 
 _MOST_SAMPLES = 100
 _POLL_SECONDS = 0.05
+_QUIET_SECONDS = 30
 _SHARE_OF_MEMORY = 0.8
 
 _Ended = dict[int, list[Outcome]]
@@ -60,8 +61,7 @@ class Scheduler:
         """Fill the free slots, and wait a moment for shards to end."""
         try:
             if not self._may_work_here:
-                self._cluster.start()
-                return self._step_on_ray() if self._cluster.is_ready(_POLL_SECONDS) else {}
+                self._wait_for_ray()
             return self._step_on_ray() if self._cluster.is_ready(0) else self._step_here()
         except ClusterLost as error:
             if not self._may_work_here:
@@ -69,6 +69,11 @@ class Scheduler:
             warn(f"{error}. The sweep goes on without Ray")
             self._cluster.close()
             return {n: [Crashed(str(error))] * len(lost.jobs) for n, lost in self._on_ray.items()}
+
+    def _wait_for_ray(self) -> None:
+        self._cluster.start()
+        while not self._cluster.is_ready(_QUIET_SECONDS):
+            warn("still waiting for Ray to offer a free core: see `ray status`")
 
     def _step_here(self) -> _Ended:
         self._pool.submit(self._plan, self._take(self._local_slots, self._here))

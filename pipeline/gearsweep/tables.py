@@ -60,8 +60,8 @@ def arrow_type(kind: Any) -> pa.DataType:
 
 
 def split(results: pa.StructArray) -> dict[str, pa.Table]:
-    """Turn an array of ModelResults into the four tables."""
-    rows = {name: results.field(name).flatten() for name in ("gears", "stages", "ops")}
+    """Turn an unsliced array of ModelResults into the four tables."""
+    rows = {name: results.field(name).values for name in ("gears", "stages", "ops")}
     rows = {"models": results.field("model")} | rows
     return {name: pa.Table.from_struct_array(array) for name, array in rows.items()}
 

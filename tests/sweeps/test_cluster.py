@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import gearsweep
 from gearsweep_workers.jobs.tether import Tethered
-from sweeps.zoos import by_model, make_zoo, start, wait_until
+from sweeps.zoos import by_model, make_zoo, start, survivors, wait_until
 
 
 @pytest.fixture
@@ -87,6 +88,19 @@ def test_a_path_that_a_node_cannot_see_is_found_at_the_start(tmp_path, add_node,
     with pytest.raises(gearsweep.UsageError, match="cannot see the output folder"):
         gearsweep.run(seen, out=hidden / "out", address=head.address)
     assert attempts() == []
+
+
+def test_ctrl_c_stops_the_work_on_a_cluster(tmp_path, out, add_node, attempts):
+    node = add_node()
+    zoo = make_zoo(tmp_path / "zoo", "a.onnx", "stall.onnx")
+    driver = start("run", zoo, "--out", out, "--address", node.address, "--workers", 1)
+    wait_until(lambda: "stall.onnx" in attempts())
+    driver.send_signal(signal.SIGINT)
+    driver.communicate(timeout=20)
+    assert (driver.returncode, by_model(gearsweep.load(out), "status")) == (130, {"a.onnx": "ok"})
+    wait_until(
+        lambda: not any("sandbox" in " ".join(p.info["cmdline"] or ()) for p in survivors()), 10
+    )
 
 
 def test_an_address_with_no_cluster_is_refused(tmp_path, out):

@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+import tempfile
 
 import psutil
 import pytest
@@ -137,6 +138,15 @@ def test_a_sweep_goes_on_if_its_local_ray_dies(tmp_path, out, attempts):
     assert "The sweep goes on without Ray" in driver.communicate(timeout=120)[0]
     assert list(by_model(gearsweep.load(out), "status").values()) == ["ok"] * 60
     assert_nothing_is_left(out)
+
+
+def test_a_local_ray_that_cannot_start_is_explained(tmp_path, out, monkeypatch):
+    too_long_for_sockets = tmp_path / ("x" * 100)
+    too_long_for_sockets.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(too_long_for_sockets))
+    with pytest.raises(gearsweep.UsageError, match=r"a local Ray did not start: .*path length"):
+        gearsweep.run(make_zoo(tmp_path / "zoo", "a.onnx"), out=out, address="local")
+    assert survivors() == []
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -111,7 +111,7 @@ def wait_until(condition, seconds=60):
 def survivors():
     """Return the live processes that inherited this test's temporary folder."""
     found = []
-    for process in psutil.process_iter(["environ", "status"]):
+    for process in psutil.process_iter(["cmdline", "environ", "status"]):
         is_ours = (process.info["environ"] or {}).get("TMPDIR") == os.environ["TMPDIR"]
         if is_ours and process.info["status"] != psutil.STATUS_ZOMBIE:
             found.append(process)

@@ -19,8 +19,8 @@ from gearsweep_workers.rows import ModelResult, ModelRow
 
 T = TypeVar("T")
 
-WORKER_ENV = {
-    "ORT_DISABLE_TELEMETRY": "1",
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+WORKER_ENV = _NO_TELEMETRY | {
     # Models run side by side, so a library's own threads would only compete for the cores.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -127,7 +127,12 @@ class Worker:
 
             # The compiler has its own time limit, and must see the GPUs that Ray gave this task.
             entry.result, is_settled = self._caller.call(
-                compile_model, settings.compile, entry.result, member.path, staged, dict(os.environ)
+                compile_model,
+                settings.compile,
+                entry.result,
+                member.path,
+                staged,
+                _NO_TELEMETRY | os.environ,
             )
             if not is_settled:
                 entry.receipt.state = State.RETRY
