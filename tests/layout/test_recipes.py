@@ -8,9 +8,9 @@ from ge.building import SAMPLES, opened
 from gearsweep_workers.dtypes import DType
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.records import all_ops, op_record
-from gearsweep_workers.layout.names import named_layout
-from gearsweep_workers.layout.packing import packed, run_steps
-from gearsweep_workers.layout.recipes import as_is, conversion, default_c0, recipe, storage_shape
+from gearsweep_workers.storage.names import named_layout
+from gearsweep_workers.storage.packing import packed, run_steps
+from gearsweep_workers.storage.recipes import as_is, conversion, default_c0, recipe, storage_shape
 from gearsweep_workers.tensors import Tensor
 
 

@@ -17,8 +17,8 @@ from gearsweep_workers.layout.cut import minimum_cut
 from gearsweep_workers.layout.flow import KEEP, SWITCH
 from gearsweep_workers.layout.network import Network, Operator, Port
 from gearsweep_workers.layout.offers import Offers
-from gearsweep_workers.layout.recipes import Layout, as_is, memory_order
 from gearsweep_workers.layout.rules import UNCHANGED, Plan
+from gearsweep_workers.storage.recipes import Layout, as_is, memory_order
 
 _ASSUMED_OPEN_DIM = 256
 _MOST_VISITS = 32  # Of one value. Real models need a few; the limit keeps any model's time linear.
@@ -132,6 +132,8 @@ class _Search:
         takers = []
         for (operator, port), old in value.ports.items() if value.visits <= _MOST_VISITS else ():
             if old == layout or operator in move.plans or operator.is_fixed:
+                continue
+            if not self._offers.rules(operator):
                 continue
             if is_shared and not value.conversions((old, layout)):
                 continue  # One Reshape of a mask is not worth a visit to all its readers.

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from gearsweep_workers.dtypes import UNKNOWN, Shape
 from gearsweep_workers.graph import Model, Node
-from gearsweep_workers.layout.recipes import Dims, is_solid
 from gearsweep_workers.layout.rules import Aligned, Padding, Regrouped, Restate, Rule
+from gearsweep_workers.storage.recipes import Dims, is_solid
 from gearsweep_workers.tensors import Tensor
 
 

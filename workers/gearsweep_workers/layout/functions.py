@@ -7,8 +7,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from gearsweep_workers.dtypes import Shape
 from gearsweep_workers.graph import OUR_DOMAIN, Function, Graph, Names, Node
-from gearsweep_workers.layout.packing import step_nodes
-from gearsweep_workers.layout.recipes import Layout, Step, as_is, conversion, is_solid
+from gearsweep_workers.storage.packing import step_nodes
+from gearsweep_workers.storage.recipes import Layout, Step, as_is, conversion, is_solid
 
 
 class Functions:

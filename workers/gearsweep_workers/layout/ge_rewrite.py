@@ -27,14 +27,14 @@ from gearsweep_workers.ge.records import (
 from gearsweep_workers.ge_gears.storage import is_converted
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Names, Node
 from gearsweep_workers.layout.conversions import REASON
-from gearsweep_workers.layout.names import ND, PLAIN, named_layout
 from gearsweep_workers.layout.network import Place, places
 from gearsweep_workers.layout.offers import Offers
 from gearsweep_workers.layout.origins import Origins
-from gearsweep_workers.layout.packing import packed
 from gearsweep_workers.layout.reasons import conversion_reason
-from gearsweep_workers.layout.recipes import Layout, arranged, as_is, storage_shape
 from gearsweep_workers.layout.target import Target
+from gearsweep_workers.storage.names import ND, PLAIN, named_layout
+from gearsweep_workers.storage.packing import packed
+from gearsweep_workers.storage.recipes import Layout, arranged, as_is, storage_shape
 
 _GE_PLAIN = tuple(name for name in PLAIN if len(name) > 3)
 

@@ -15,10 +15,10 @@ from gearsweep_workers.graph import GE_DOMAIN, Model, Node
 from gearsweep_workers.layout import families
 from gearsweep_workers.layout.families import Site, Unknown, along
 from gearsweep_workers.layout.network import Dialect, Place, Tie
-from gearsweep_workers.layout.recipes import Dims
 from gearsweep_workers.layout.rules import Aligned, Padding
 from gearsweep_workers.layout.target import GE_ROLES
 from gearsweep_workers.operators import family
+from gearsweep_workers.storage.recipes import Dims
 
 _WHILES = family("While StatelessWhile _While")
 _CALLERS = family("If StatelessIf _If Case StatelessCase PartitionedCall StatefulPartitionedCall")

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 
 from gearsweep_workers.dtypes import UNKNOWN, Shape
 from gearsweep_workers.graph import Graph, Model, Node
-from gearsweep_workers.layout.recipes import Dims, Layout, as_is, inverse
 from gearsweep_workers.layout.rules import UNCHANGED, Plan, Rule
 from gearsweep_workers.layout.target import Roles
+from gearsweep_workers.storage.recipes import Dims, Layout, as_is, inverse
 
 ASSUMED_TRIPS = 1024  # More than an open dim counts for, so a stacked result is converted outside.
 
@@ -116,6 +116,7 @@ class Network:
         self.operators: list[Operator] = []
         self.boundary: list[Operator] = []
         self.ports: defaultdict[str, list[Port]] = defaultdict(list)
+        """The ports of each value, constants aside."""
         self.views: dict[str, View] = {}
         self.repeats: dict[str, int] = {}
         """How often each value inside a loop is taken to be computed."""
@@ -202,7 +203,7 @@ class Network:
 
     def _add(self, operator: Operator) -> None:
         self.operators.append(operator)
-        ports, views = self.ports, self.views
+        ports, views, constants = self.ports, self.views, self.model.constants
         for port, name in enumerate(operator.values):
-            if name:
+            if name not in constants and name:
                 ports[views[name].value if name in views else name].append((operator, port))

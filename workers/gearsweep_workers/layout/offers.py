@@ -8,11 +8,11 @@ from itertools import starmap
 
 from gearsweep_workers.dtypes import Shape
 from gearsweep_workers.layout.families import Site, Unknown
-from gearsweep_workers.layout.names import ND, PLAIN, named_layout
 from gearsweep_workers.layout.network import Network, Operator
-from gearsweep_workers.layout.recipes import BLOCKED, Layout, as_is, is_filter_format, is_solid
 from gearsweep_workers.layout.rules import UNCHANGED, Aligned, Plan, Rule, Wished
 from gearsweep_workers.layout.target import Target, Wish
+from gearsweep_workers.storage.names import ND, PLAIN, named_layout
+from gearsweep_workers.storage.recipes import BLOCKED, Layout, as_is, is_filter_format, is_solid
 
 
 class Offers:

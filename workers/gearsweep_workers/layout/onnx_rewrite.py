@@ -7,16 +7,17 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from gearsweep_workers.builder import Builder
-from gearsweep_workers.dtypes import Shape
+from gearsweep_workers.dtypes import Shape, Type
 from gearsweep_workers.graph import OUR_DOMAIN, Graph, Model, Node
 from gearsweep_workers.layout.functions import Functions
-from gearsweep_workers.layout.names import format_name
 from gearsweep_workers.layout.network import Network, Operator, Place
 from gearsweep_workers.layout.offers import Offers
 from gearsweep_workers.layout.origins import Origins
-from gearsweep_workers.layout.packing import packed
 from gearsweep_workers.layout.reasons import conversion_reason
-from gearsweep_workers.layout.recipes import (
+from gearsweep_workers.layout.rules import Aligned, Placement, Regrouped, Wished
+from gearsweep_workers.storage.names import format_name
+from gearsweep_workers.storage.packing import packed
+from gearsweep_workers.storage.recipes import (
     NEW_AXIS,
     Layout,
     arranged,
@@ -25,7 +26,6 @@ from gearsweep_workers.layout.recipes import (
     memory_order,
     storage_shape,
 )
-from gearsweep_workers.layout.rules import Aligned, Placement, Regrouped, Wished
 
 
 def rewrite_onnx(offers: Offers, origins: Origins) -> Model:
@@ -67,8 +67,11 @@ class _Rewriter:
         self._types = dict(network.model.types)
         views = {name: view for name, view in network.views.items() if view.value in changed}
         self._changed = changed | views.keys()
-        self._layouts = {op.place(port): layout for op, port, layout in network.planned()}
-        self._planned = {op.node: op for op, _, _ in network.planned() if not op.tie}
+        planned = [op for op in network.operators if op.plan.layouts]
+        self._planned = {op.node: op for op in planned if not op.tie}
+        self._layouts = {
+            op.place(port): layout for op in planned for port, layout in op.plan.layouts.items()
+        }
         self._names: dict[tuple[str, Layout], str] = {}
         self._old_names = {network.stored(name): name for name in reversed(views)}
         self._old_names.update({network.stored(name): name for name in changed})
@@ -102,19 +105,20 @@ class _Rewriter:
         return arranged(shape, layout.order, 1)
 
     def _declare(self, name: str, value: str, layout: Layout) -> None:
-        self._types[name] = self._source.type(value)._replace(shape=self._shape(value, layout))
+        self._types[name] = Type(self._source.type(value).dtype, self._shape(value, layout))
         is_first = self._names.setdefault((value, layout), name) == name
         if is_first and value in self._source.constants:
             self._builder.add_constant(name, packed(self._source.constants[value], layout))
 
     def _name(self, value: str, layout: Layout) -> str:
-        if (value, layout) not in self._names:
+        name = self._names.get((value, layout))
+        if name is None:
             name = self._old_names.get((value, layout))
             if name is None or name in self._port_names:
                 label = self._format(value, layout).lower()
                 name = self._builder.fresh(f"{value}_{label}")
             self._declare(name, value, layout)
-        return self._names[value, layout]
+        return name
 
     def _format(self, value: str, layout: Layout) -> str:
         return format_name(self._origins.format(value), layout)

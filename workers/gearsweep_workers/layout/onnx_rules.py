@@ -12,12 +12,12 @@ from gearsweep_workers.dtypes import DType
 from gearsweep_workers.graph import OUR_DOMAIN, Model, Node
 from gearsweep_workers.layout import families
 from gearsweep_workers.layout.families import Site, Unknown, along
-from gearsweep_workers.layout.names import CHANNELS_FIRST, PLAIN
 from gearsweep_workers.layout.network import Dialect, Place, Tie, holders
-from gearsweep_workers.layout.recipes import Dims, Layout, block_count, is_solid
 from gearsweep_workers.layout.rules import Aligned, Padding, Placement, Restate, is_plain
 from gearsweep_workers.layout.target import ONNX_ROLES
 from gearsweep_workers.operators import family
+from gearsweep_workers.storage.names import CHANNELS_FIRST, PLAIN
+from gearsweep_workers.storage.recipes import Dims, Layout, block_count, is_solid
 from gearsweep_workers.tensors import Tensor
 
 _SCALING = family(

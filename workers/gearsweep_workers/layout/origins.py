@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from gearsweep_workers.layout.names import ND
 from gearsweep_workers.layout.network import Network, Operator
-from gearsweep_workers.layout.recipes import Dims, arranged, inverse, is_solid
 from gearsweep_workers.layout.rules import axis_groups
+from gearsweep_workers.storage.names import ND
+from gearsweep_workers.storage.recipes import Dims, arranged, inverse, is_solid
 
 Axes = tuple[str, ...]
 """The letters of each axis: ("N", "C", "HW") after a Reshape has merged H and W."""
@@ -61,7 +61,8 @@ class Origins:
         name = operator.values[port]
         axes = self._axes_of(name) or ()
         for other in operator.values:
-            if other != name and len(self._network.shape(other)) == len(axes):
+            is_other = other != name and other not in self._constants
+            if is_other and len(self._network.shape(other)) == len(axes):
                 self._learn(other, axes, source)
 
     def _regroup(self, operator: Operator, port: int, source: Operator) -> None:

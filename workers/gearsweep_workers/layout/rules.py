@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, cast
 
 from gearsweep_workers.dtypes import Shape
-from gearsweep_workers.layout.recipes import (
+from gearsweep_workers.storage.recipes import (
     NEW_AXIS,
     Dims,
     Layout,

@@ -11,20 +11,20 @@ from gearsweep_workers.dtypes import byte_count
 from gearsweep_workers.graph import GE_DOMAIN, Model
 from gearsweep_workers.layout.choose import choose_plans
 from gearsweep_workers.layout.conversions import conversion_nodes, written_bytes
-from gearsweep_workers.layout.names import (
-    CHANNELS_FIRST,
-    CHANNELS_LAST,
-    format_name,
-    named_layout,
-)
 from gearsweep_workers.layout.network import Network
 from gearsweep_workers.layout.offers import Offers
 from gearsweep_workers.layout.onnx_rewrite import rewrite_onnx
 from gearsweep_workers.layout.onnx_rules import ONNX, can_store
 from gearsweep_workers.layout.origins import Origins
-from gearsweep_workers.layout.recipes import as_is, is_solid, storage_shape
 from gearsweep_workers.layout.rules import Plan
 from gearsweep_workers.layout.target import Target
+from gearsweep_workers.storage.names import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    format_name,
+    named_layout,
+)
+from gearsweep_workers.storage.recipes import as_is, is_solid, storage_shape
 
 
 @dataclass

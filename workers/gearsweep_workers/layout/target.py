@@ -11,8 +11,8 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from gearsweep_workers.dtypes import DType, dtype_name
-from gearsweep_workers.layout.names import FORMATS
-from gearsweep_workers.layout.recipes import default_c0, is_filter_format
+from gearsweep_workers.storage.names import FORMATS
+from gearsweep_workers.storage.recipes import default_c0, is_filter_format
 
 BUILT_IN = ("onnx", "nhwc", "ascend")
 LARGEST_C0 = 1024

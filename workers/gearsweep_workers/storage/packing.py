@@ -9,7 +9,7 @@ import numpy as np
 
 from gearsweep_workers.dtypes import DType
 from gearsweep_workers.graph import Node
-from gearsweep_workers.layout.recipes import Layout, Step, recipe, storage_shape
+from gearsweep_workers.storage.recipes import Layout, Step, recipe, storage_shape
 from gearsweep_workers.tensors import Array, Tensor
 
 

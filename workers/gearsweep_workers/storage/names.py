@@ -1,6 +1,6 @@
 """Formats by name: which layout `NC1HWC0` or `HWCN` is, for a tensor whose own axes have names."""
 
-from gearsweep_workers.layout.recipes import BLOCKED, NEW_AXIS, Layout, Tiling, as_is
+from gearsweep_workers.storage.recipes import BLOCKED, NEW_AXIS, Layout, Tiling, as_is
 
 ND = "ND"
 CHANNELS_FIRST = {3: "NCL", 4: "NCHW", 5: "NCDHW"}

@@ -1,0 +1,1 @@
+"""Storage formats: their names, their recipes, and how to carry a recipe out."""
