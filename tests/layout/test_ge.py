@@ -171,7 +171,9 @@ def test_origin_formats_are_ges_own(tmp_path):
     blanked = opened(tmp_path / "blanked.air", stored)
     wanted = origin_formats(opened(next(SAMPLES.glob("hpa_ge_proto_00007_*"))).model)
     assert origin_formats(blanked.model) != wanted
-    gear = blanked.gear_maker(ModelOptions(layout="ascend"))({"data": (1, 3, 512, 512)})
+    options = ModelOptions(input_shape="data:1,3,512,512")
+    (shapes,) = blanked.plan(options).gears
+    gear = blanked.gear_maker(options)(shapes)
     found = apply_layout(gear.model, load_target("onnx"), None).model
     assert origin_formats(emitted(blanked, tmp_path, graph=found).model) == wanted
 
