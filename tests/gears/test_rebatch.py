@@ -85,6 +85,7 @@ KEPT_APART = {
         {},
     ),
     "einsum": ('y = Einsum<equation = "bik,bjk->bij">(x, x)', {}),
+    "norm": ("y = LpNormalization<axis = 2>(x)", {}),
     "top k": ("y, at = TopK<axis = 1>(x, two)", {}),
 }
 
