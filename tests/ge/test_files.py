@@ -1,4 +1,5 @@
 import io
+import struct
 import zipfile
 from dataclasses import replace
 
@@ -213,7 +214,7 @@ def test_a_compiled_model_says_how_it_was_compiled(flags, precision, tmp_path):
     assert (row.device_memory_bytes, row.device_weight_bytes) == (65, 1024)
 
 
-def multi_batch(data_attrs, sink_attrs=None):
+def multi_batch(data_attrs, sink_attrs=None, partitions=()):
     def branch(batch):
         inner = data("x", {"_parent_node_index": 1}, (batch, 4))
         acts = [op(f"a{i}", "Relu", ["x:0"], outs=[port((batch, 4))]) for i in range(batch)]
@@ -228,7 +229,7 @@ def multi_batch(data_attrs, sink_attrs=None):
         op("case", "Case", ["index:0", "x:0"], gears, subgraph_name=[b"Batch_1", b"Batch_3"]),
         sink("case:0", attrs=sink_attrs),
     )
-    return om([(0, model(root, branch(1), branch(3))), (2, b"tasks")])
+    return om([(0, model(root, branch(1), branch(3))), (2, b"tasks"), *partitions])
 
 
 @pytest.mark.parametrize(
@@ -249,3 +250,16 @@ def test_a_compiled_model_gives_its_gears(data_attrs, sink_attrs, width, tmp_pat
         shapes = [[each.shape for each in side] for side in summary.ports(gear)]
         assert shapes == [[[batch, 4]], [[batch, width]]]
         assert summary.op_counts(gear)["Relu"] == batch
+
+
+@pytest.mark.parametrize("tag", [2, 3, 4])
+def test_the_graphs_gears_must_be_those_of_the_summary(tag, tmp_path):
+    def compiled(*sizes):
+        lengths = b"" if tag == 2 else struct.pack("<2I", 1, 1)
+        gears = struct.pack("<I", 2) + lengths + struct.pack("<2q", *sizes)
+        records = struct.pack("<III", 0, 4, 0) + struct.pack("<II", tag, len(gears)) + gears
+        return multi_batch({"_mbatch_origin_input_dims": [-1, 4]}, partitions=[(8, records)])
+
+    assert len(opened(tmp_path / "m.om", compiled(1, 3)).compiled_gears()) == 2
+    with pytest.raises(BadInput, match=r"lists the gears \[\(1,\), \(8,\)\]"):
+        opened(tmp_path / "m.om", compiled(1, 8))

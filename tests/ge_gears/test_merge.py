@@ -144,7 +144,7 @@ def test_a_scope_gets_a_case_of_its_own(scopes, tmp_path):
     assert model.type("x").shape == (None, 4)
     assert read_gears(model) == [{"x": (size, 4)} for size in (1, 2, 4)]
     call = model.graph.nodes[1]
-    assert call.attrs["_subgraph_is_multi_dims"] is True
+    assert graph_record(call.graphs["f"]).attrs["_subgraph_is_multi_dims"] is True
     inner = call.graphs["f"].nodes
     assert [node.op for node in inner] == ["GetShape", "ConcatD", "MapIndex", "Case"]
     assert model.constants[inner[2].inputs[1]].tolist() == [1, 4, 2, 4, 4, 4]
@@ -160,3 +160,18 @@ def test_a_scope_gets_a_case_of_its_own(scopes, tmp_path):
 def test_a_scopes_bad_gears_are_named(dims, tmp_path):
     model = Converted(scoped(dims), tmp_path, merge=True).model
     assert model.error_kind == "bad_input" and "_subgraph_multi_dims_input_dims" in model.error
+
+
+def test_only_the_roots_operators_form_scopes(tmp_path):
+    inner = Net("inner")
+    inner.returns(inner("Relu", inner.argument(0), _subgraph_multi_dims_index=0))
+    net = Net()
+    x = net("Neg", net.data("x", [-1, 4]), _subgraph_multi_dims_index=-2)
+    net.returns(net("PartitionedCall", x, graphs=[inner]))
+    result = Converted(net, tmp_path, merge=True)
+    assert (result.folder / "model.air").read_bytes() == (tmp_path / "net.air").read_bytes()
+
+
+def test_scopes_that_are_not_honoured_get_a_note(tmp_path):
+    (note,) = Converted(scoped(), tmp_path).model.notes
+    assert "--merge" in note

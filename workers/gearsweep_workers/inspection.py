@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -16,6 +15,7 @@ from gearsweep_workers.ge.om_source import OmSource
 from gearsweep_workers.ge.records import all_graphs
 from gearsweep_workers.ge.source import GeSource
 from gearsweep_workers.ge.stored_gears import read_gears
+from gearsweep_workers.gears.merge import merged_gears
 from gearsweep_workers.gears.request import dim_names
 from gearsweep_workers.graph import GE_DOMAIN, Model, Node
 from gearsweep_workers.layout.conversions import list_conversions, written_bytes
@@ -32,7 +32,6 @@ _FROM_THE_ROW = (
     *("compression_saved_bytes", "device_memory_bytes", "device_weight_bytes"),
     *("compiler_version", "soc", "precision_mode", "notes"),
 )
-_MERGED_LOOKUP = "no gear has these input shapes"
 
 
 def inspect_model(path: Path, side_files: SideFiles) -> dict[str, Any]:
@@ -62,24 +61,11 @@ def _onnx_facts(source: OnnxSource) -> dict[str, Any]:
         "inputs": ports(model.graph.inputs),
         "outputs": ports(model.graph.outputs),
         "dim_names": dim_names({name: model.type(name) for name in model.graph.inputs}),
-        "gears": _listed(_merged_gears(model)),
+        "gears": _listed(merged_gears(model)),
         "graphs": sum(1 for _ in model.graph.all_graphs()),
         **_operator_facts([model], nodes),
         "contradictions": _contradictions(nodes, check),
     }
-
-
-def _merged_gears(model: Model) -> list[dict[str, Shape | None]]:
-    """Read the table that a merged model compares its input shapes with: a row for each gear."""
-    nodes = model.graph.nodes
-    if not any(node.name == _MERGED_LOOKUP for node in nodes):
-        return []
-    table = model.constants[next(node for node in nodes if node.op == "Equal").inputs[0]]
-    ranks = {name: len(model.type(name).shape or ()) for name in model.graph.inputs}
-    return [
-        {name: tuple(itertools.islice(row, rank)) for name, rank in ranks.items()}
-        for row in map(iter, table.array().tolist())
-    ]
 
 
 def _ge_facts(source: GeSource) -> dict[str, Any]:
@@ -94,6 +80,7 @@ def _ge_facts(source: GeSource) -> dict[str, Any]:
         **{column: getattr(row, column) for column in _FROM_THE_ROW},
         "inputs": [asdict(each) for inputs, _ in ports for each in inputs],
         "outputs": [asdict(each) for _, outputs in ports for each in outputs],
+        "shape_ranges": {k: v for model in models for k, v in summary.input_ranges(model).items()},
         "gears": _listed([gear for model in models for gear in read_gears(model)]),
         "graphs": sum(len(all_graphs(model)) for model in models),
         **_operator_facts(models, nodes),

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -148,17 +149,15 @@ def write_attrs(
     """Make stored entries hold `attrs`. Those still `as_read` keep their bytes and their place."""
     if attrs is as_read:
         return
-    for position in reversed(range(len(entries))):
-        entry = entries[position]
-        name = text(entry.key)
+    present = [text(entry.key) for entry in entries]
+    for position, name in reversed(list(enumerate(present))):
         if name not in attrs:
             del entries[position]
         elif name not in as_read or attrs[name] is not as_read[name]:
-            entry.value.CopyFrom(write_value(attrs[name], entry.value))
-    present = {text(entry.key) for entry in entries}
-    for name, value in attrs.items():
-        if name not in present:
-            entries.add(key=name.encode(), value=write_value(value))
+            stored = entries[position].value
+            stored.CopyFrom(write_value(attrs[name], stored))
+    for name in sorted(attrs.keys() - present):
+        entries.add(key=name.encode(), value=write_value(attrs[name]))
 
 
 def write_value(value: Any, previous: ir.AttrDef | None = None) -> ir.AttrDef:
@@ -199,13 +198,22 @@ _KINDS: dict[type, str] = {  # Subclasses come before their bases.
 
 
 def _kind(value: object, old_kind: str | None = None) -> str:
-    for python_type, kind in _KINDS.items():
-        if isinstance(value, python_type):
-            return old_kind if kind == "i" and old_kind and old_kind in ("dt", "f", "b") else kind
-    raise TypeError(f"a GE attribute cannot hold {value!r}")
+    own: type = type(value)
+    kind = _kind_of_class(own)
+    return old_kind if kind == "i" and old_kind and old_kind in ("dt", "f", "b") else kind
+
+
+@cache
+def _kind_of_class(own: type) -> str:
+    for base, kind in _KINDS.items():
+        if issubclass(own, base):
+            return kind
+    raise TypeError(f"a GE attribute cannot hold a {own.__name__}")
 
 
 def _stored(value: Any, kind: str) -> Any:
+    if kind in ("i", "f", "dt"):
+        return value
     match value:
         case str():
             return value.encode()

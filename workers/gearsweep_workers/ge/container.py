@@ -33,6 +33,7 @@ class PartitionType(IntEnum):
     MODEL_DEF = 0
     WEIGHTS = 1
     FLOW_SUBMODEL = 7
+    INOUT_INFO = 8
     BUNDLED_MODEL = 24
 
 
@@ -184,7 +185,10 @@ def _table_layout(header: bytes) -> tuple[struct.Struct, struct.Struct]:
 def _check_header(header: bytes, size: int) -> None:
     bundle, model_type = is_bundle(header), _MODEL_TYPE.get(header)
     if not bundle and not header.startswith(MAGIC):
-        raise BadInput(f"the file starts with {header[:4]!r}, and an .om starts with {MAGIC!r}")
+        raise BadInput(
+            f"the file starts with {header[:4]!r}, and an .om starts with {MAGIC!r}: "
+            "it is damaged, or was encrypted as a whole and must be decrypted first"
+        )
     if _IS_ENCRYPTED.get(header):
         raise Unsupported("this is an encrypted .om: decrypt it, or compile it again without that")
     if _is_version_1(header) and model_type != ModelType.IR:

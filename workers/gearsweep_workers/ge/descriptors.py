@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from gearsweep_workers.dtypes import DType, Shape, Type
 from gearsweep_workers.errors import Unsupported
@@ -12,8 +13,8 @@ from gearsweep_workers.ge import enums
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.entries import by_key, put, remove, text
 from gearsweep_workers.ge.enums import ND, RESERVED, Format
-from gearsweep_workers.layout.names import named_layout
-from gearsweep_workers.layout.recipes import arranged, default_c0, storage_shape
+from gearsweep_workers.storage.names import named_layout
+from gearsweep_workers.storage.recipes import arranged, default_c0, storage_shape
 
 Dims = tuple[int, ...]
 """A shape as GE writes it: -1 is an unknown dim."""
@@ -21,14 +22,17 @@ Ranges = tuple[tuple[int, ...], ...]
 """The least and the greatest size of each dim; -1 is unbounded."""
 
 UNKNOWN_RANK: Dims = (-2,)
-_NEW = ir.TensorDescriptor(has_out_attr=True, device_type=b"NPU")
+_NEW = ir.TensorDescriptor(has_out_attr=True, device_type=b"NPU").SerializeToString()
+
+# Most ports of a graph are alike. Equality ignores `encoded`, so it is an argument of its own.
+_remembered = lru_cache(maxsize=4096)
 
 
 @dataclass(frozen=True, slots=True)
 class Descriptor:
     """A tensor's storage (`format`, `shape`) and its meaning (`origin_format`, `origin_shape`).
 
-    Data types are the schema's numbers. Sizes, offsets and other attributes stay in `stored`,
+    Data types are the schema's numbers. Sizes, offsets and other attributes stay in `encoded`,
     over which these fields are written.
     """
 
@@ -42,7 +46,8 @@ class Descriptor:
     origin_shape_range: Ranges = ()
     parent_index: int | None = None
     """On an input of a subgraph's NetOutput: the output of the owning node that it feeds."""
-    stored: ir.TensorDescriptor = field(default_factory=lambda: _NEW, compare=False, repr=False)
+    encoded: bytes | None = field(default=None, compare=False, repr=False)
+    """The descriptor as it was read. A new one has none."""
 
     @staticmethod
     def of(value_type: Type, format: Format = ND) -> Descriptor:
@@ -51,6 +56,12 @@ class Descriptor:
 
     @staticmethod
     def read(stored: ir.TensorDescriptor) -> Descriptor:
+        return Descriptor._decode(stored.SerializeToString())
+
+    @staticmethod
+    @_remembered
+    def _decode(encoded: bytes) -> Descriptor:
+        stored = ir.TensorDescriptor.FromString(encoded)
         attrs = by_key(stored.attr)
         origin_dtype = attrs.get(b"origin_data_type")
         origin_format = attrs.get(b"origin_format")
@@ -67,8 +78,12 @@ class Descriptor:
             _read_ranges(attrs.get(b"shape_range")),
             _read_ranges(attrs.get(b"origin_shape_range")),
             parent_index.i if parent_index else None,
-            stored,
+            encoded,
         )
+
+    @property
+    def stored(self) -> ir.TensorDescriptor:
+        return ir.TensorDescriptor.FromString(_NEW if self.encoded is None else self.encoded)
 
     @property
     def is_absent(self) -> bool:
@@ -97,12 +112,16 @@ class Descriptor:
 
     def retyped(self, value_type: Type) -> Descriptor:
         """Return a descriptor in the same formats that agrees with what is known of a type."""
+        return self._retyped(self.encoded, value_type)
+
+    @_remembered
+    def _retyped(self, encoded: bytes | None, value_type: Type) -> Descriptor:
         result, own = self, self.type
         if value_type.dtype not in (DType.UNDEFINED, own.dtype):
             dtype = enums.from_onnx(value_type.dtype)
             result = replace(result, dtype=dtype, origin_dtype=dtype)
         if value_type.shape is None:
-            return replace(result, shape=UNKNOWN_RANK) if self.stored is _NEW else result
+            return replace(result, shape=UNKNOWN_RANK) if encoded is None else result
         dims = tuple(dim if isinstance(dim, int) else -1 for dim in value_type.shape)
         if value_type.shape == own.shape and self.origin_shape is not None:
             return result
@@ -126,11 +145,15 @@ class Descriptor:
 
     def write(self, target: ir.TensorDescriptor) -> None:
         """Write the stored descriptor, changed only where a field no longer agrees with it."""
-        target.CopyFrom(self.stored)
-        old = Descriptor.read(self.stored)
-        is_new = self.stored is _NEW
-        if self == old and not is_new:
-            return
+        target.ParseFromString(self._encode(self.encoded))
+
+    @_remembered
+    def _encode(self, encoded: bytes | None) -> bytes:
+        is_new = encoded is None
+        old = Descriptor._decode(_NEW if encoded is None else encoded)
+        if encoded is not None and self == old:
+            return encoded
+        target = self.stored
         attrs = target.attr
         if (self.dtype, self.shape) != (old.dtype, old.shape) or is_new:
             target.dtype = self.dtype  # type: ignore[assignment]
@@ -157,6 +180,7 @@ class Descriptor:
             remove(attrs, b"_parent_node_index")
         else:
             put(attrs, b"_parent_node_index", ir.AttrDef(i=self.parent_index))
+        return target.SerializeToString()
 
 
 ABSENT = Descriptor(format=RESERVED)

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from gearsweep_workers.errors import BadInput, InvalidGear, Unsupported
 from gearsweep_workers.ge.attributes import read_attrs
-from gearsweep_workers.ge.container import ModelType
+from gearsweep_workers.ge.container import ModelType, PartitionType, find
 from gearsweep_workers.ge.entries import text
+from gearsweep_workers.ge.inout_info import summarised_gears
 from gearsweep_workers.ge.om import OmFile
 from gearsweep_workers.ge.output import GeWriter
-from gearsweep_workers.ge.pieces import Piece, length_of, write_file
+from gearsweep_workers.ge.pieces import Piece, length_of
 from gearsweep_workers.ge.reader import read_model
 from gearsweep_workers.ge.records import graph_record, model_record
 from gearsweep_workers.ge.source import GeSource
-from gearsweep_workers.ge.stored_gears import gear_models, stored_gear_type
+from gearsweep_workers.ge.stored_gears import gear_models, gear_values, stored_gear_type
 from gearsweep_workers.ge.summary import Settings, ports
 from gearsweep_workers.ge.weights import Weights
 from gearsweep_workers.gears.control_flow import union
@@ -53,6 +54,13 @@ class OmSource(GeSource):
         missing = model_record(model).missing_graphs
         if missing and file.container.model_type != ModelType.FLOW:
             raise BadInput(f"an operator owns the subgraph {min(missing)!r}, which is missing")
+        if partition := find(file.container.blocks[0], PartitionType.INOUT_INFO):
+            listed, held = summarised_gears(partition.read()), gear_values(model)
+            if listed and listed != held:
+                raise BadInput(
+                    f"the model's summary lists the gears {listed[:8]}, but its graph holds "
+                    f"{held[:8]}: compile it again"
+                )
         return model
 
     @property
@@ -143,6 +151,4 @@ class OmSource(GeSource):
         if writer.emit == "om-compressed":
             pieces = self.file.rewritten(compressed=True)
             writer.saved_bytes = self._saved_by(pieces)
-        for side_file in self.side_files.used.values():
-            writer.carry(side_file)
-        return write_file(writer.path(stem), pieces)
+        return self._copied(writer, stem, pieces)

@@ -32,6 +32,7 @@ MAX_UNLISTED_PORTS = 4096
 
 _PORT_ITEM = re.compile(r"(input|output)_desc_(.+):(\d{1,9})(_\d{1,9})?")
 _PORT_JSON = re.compile(r"(input|output)_desc_(\d{1,9})")
+_DESCRIBES_DTYPE = re.compile(r"_desc_(?:dtype|\d)")
 _ROW = re.compile(r"(.+)_(\d{1,9})")
 _NUMBERED_LISTS = ("_pred_value", "_combined_batch")  # GE's own names, which only look like rows.
 _BOOLEANS = ("origin_shape_initialized", "is_input_const")
@@ -50,12 +51,25 @@ def decode(dump: ModelProto) -> ir.ModelDef:
     if not dump.HasField("graph"):
         raise BadInput("the dump is truncated: it holds no graph")
     model = ir.ModelDef()
+    for graph in _graphs(dump):
+        _read_graph(graph, model.graph.add(name=graph.name.encode()))
+    return model
+
+
+def unknown_dtypes(dump: ModelProto) -> list[str]:
+    """Return the data types of a newer GE, which `decode` leaves undefined."""
+    attributes = (each for graph in _graphs(dump) for node in graph.node for each in node.attribute)
+    texts = {each.s for each in attributes if _DESCRIBES_DTYPE.search(each.name)}
+    names = {name for each in texts for name in re.findall(r"DT_\w+", text(each))}
+    return sorted(name for name in names - {"DT_UNDEFINED"} if not enums.parse_dtype(name))
+
+
+def _graphs(dump: ModelProto) -> list[GraphProto]:
     graphs = [dump.graph]
     for graph in graphs:
         holders = (node for node in graph.node if node.op_type == SUBGRAPH_OP)
         graphs += [each.g for node in holders for each in node.attribute if each.HasField("g")]
-        _read_graph(graph, model.graph.add(name=graph.name.encode()))
-    return model
+    return graphs
 
 
 def _read_graph(graph: GraphProto, target: ir.GraphDef) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import Message
+
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import compression, onnx_dump
 from gearsweep_workers.ge.attributes import GeTensor, descriptor_of
@@ -17,6 +19,7 @@ from gearsweep_workers.ge.pieces import (
     Piece,
     Placeholders,
     as_piece,
+    chunks,
     length_of,
     write_file,
 )
@@ -26,6 +29,7 @@ from gearsweep_workers.graph import Model, Names, Node
 from gearsweep_workers.options import Emit, ModelOptions
 from gearsweep_workers.source import GearWriter
 from gearsweep_workers.tensors import Data, FileRange, Tensor
+from gearsweep_workers.wire import LIFT_FROM_BYTES
 
 SUFFIXES = {
     "air": ".air",
@@ -35,6 +39,7 @@ SUFFIXES = {
     "ge-onnx": ".pbtxt",
 }
 SHARED_FROM_BYTES = 64 << 10
+_DUMPS = ("ge-text", "ge-onnx")
 _FRAMEWORK_ATTRS = ("node_def", "op_def", "func_def")
 _ROOM_FOR_OPERATORS = 256 << 20
 
@@ -49,7 +54,8 @@ class GeWriter(GearWriter):
         self.emit = emit
         self.saved_bytes: int | None = None
         """What compression took off the last file."""
-        self._level = options.dump_level if emit in ("ge-text", "ge-onnx") else 1
+        self.notes: list[str] = []
+        self.level = options.dump_level if emit in _DUMPS else 1
         self._may_share = emit == "air" and options.weights == "shared"
         self._side_files = side_files
         self._carried: set[Path] = set()
@@ -69,12 +75,14 @@ class GeWriter(GearWriter):
             share_from = SHARED_FROM_BYTES
         placeholders = Placeholders()
         model_def = write_model(model, lambda node: self._place(node, placeholders, share_from))
+        if self.emit in _DUMPS and _drop_unknown_fields(model_def):
+            self.notes.append("the file has fields of a newer GE, which no dump can name or hold")
         pieces: Iterable[Piece]
         match self.emit:
             case "ge-text":
                 pieces = printed(model_def, placeholders)
             case "ge-onnx":
-                pieces = printed(onnx_dump.encode(model_def, self._level), placeholders)
+                pieces = printed(onnx_dump.encode(model_def, self.level), placeholders)
             case "air":
                 pieces = within_limit(placeholders.serialise(model_def))
             case _:
@@ -104,10 +112,10 @@ class GeWriter(GearWriter):
         self, node: Node, placeholders: Placeholders, share_from: int | None
     ) -> Mapping[str, Any]:
         tensors = {name: value for name, value in node.attrs.items() if isinstance(value, Tensor)}
-        if not tensors and self._level == 1:
+        if not tensors and self.level == 1:
             return node.attrs
         attrs = dict(node.attrs)
-        if self._level > 1:
+        if self.level > 1:
             for name in _FRAMEWORK_ATTRS:
                 attrs.pop(name, None)
         for name, tensor in tensors.items():
@@ -116,7 +124,7 @@ class GeWriter(GearWriter):
                 del attrs[name]
                 if isinstance(tensor.data, FileRange):
                     self.carry(tensor.data.path)
-            elif is_weight and self._level > 1 and self.emit == "ge-text":
+            elif is_weight and self.level > 1 and self.emit == "ge-text":
                 del attrs[name]
             elif isinstance(tensor.data, tuple):
                 raise Unsupported(f"{node} holds ONNX strings, which a GE file cannot")
@@ -125,11 +133,13 @@ class GeWriter(GearWriter):
                 if is_weight:
                     attrs.pop("location", None)
                     attrs.pop("length", None)
-                data = None
-                if is_weight and share_from and (length := length_of([piece])) >= share_from:
+                data, length = None, length_of([piece])
+                if is_weight and share_from and length >= share_from:
                     attrs |= {"location": self._share(tensor, node), "length": length}
-                else:
+                elif length >= LIFT_FROM_BYTES:
                     data = placeholders.hold(piece)
+                else:
+                    data = b"".join(chunks(piece))
                 attrs[name] = GeTensor(descriptor_of(tensor), data)
         return attrs
 
@@ -141,3 +151,10 @@ class GeWriter(GearWriter):
             write_file(self.folder / location, [as_piece(tensor)])
             self._shared[tensor.data] = location
         return self._shared[tensor.data]
+
+
+def _drop_unknown_fields(message: Message) -> bool:
+    """Remove the fields that our schema lacks, and say whether there were any."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    return message.ByteSize() < size

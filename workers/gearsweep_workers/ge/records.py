@@ -118,6 +118,15 @@ def all_ops(graph: Graph) -> list[Node]:
     return [*record.sources.values(), *graph.nodes, *([record.sink] if record.sink else [])]
 
 
+def producers(graph: Graph) -> dict[str, Descriptor]:
+    """Map each of one graph's values to the descriptor of the port that gives it."""
+    return {
+        name: port
+        for node in all_ops(graph)
+        for name, port in zip(node.outputs, op_record(node).outputs, strict=False)
+    }
+
+
 def parent_inputs(owner: Node, graph: Graph) -> list[int]:
     """For each input of a subgraph, return the input of its owner that it receives."""
     sources = graph_record(graph).sources

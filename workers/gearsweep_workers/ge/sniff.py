@@ -11,12 +11,12 @@ MODEL_TYPE_AT = 82
 
 _GAP = rb"(?:\s|#[^\n]*\n)*+"
 _START = rb"(?:\xef\xbb\xbf)?" + _GAP
-_SCALAR = rb"\s*:\s*(?:\"(?:[^\"\\\n]|\\.)*+\"|\d+)" + _GAP
+_SCALAR = rb"\s*:\s*(?:\"(?:[^\"\\\n]|\\.)*+\"|[\w.+-]++)" + _GAP
 _OPENS = rb"\s*:?\s*\{" + _GAP
+_SCALARS = rb"(?:(?!(?:in|out)put\b)\w++" + _SCALAR + rb")*+"  # A newer GE may have more.
 _TEXT_DUMP = re.compile(
     _START
-    + rb"(?:(?:name|version|custom_version)" + _SCALAR + rb")*+graph" + _OPENS
-    + rb"(?:name" + _SCALAR + rb")?"
+    + _SCALARS + rb"graph" + _OPENS + _SCALARS
     # A long list of inputs can fill the head. ONNX and TensorFlow graphs have no such entries.
     + rb"(?:op" + _OPENS + rb"(?:name|type)\s*:|(?:in|out)put\s*:\s*\"[^\"\n]*:-?\d+\""
     + rb"|attr" + _OPENS + rb"key\s*:)"

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from gearsweep_workers.ge import compression, onnx_dump_reader
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.output import GeWriter
-from gearsweep_workers.ge.pieces import Placeholders
+from gearsweep_workers.ge.pieces import Piece, Placeholders, write_file
 from gearsweep_workers.ge.reader import read_model
 from gearsweep_workers.ge.records import graph_record, model_record
 from gearsweep_workers.ge.sniff import Kind
@@ -37,6 +37,7 @@ class GeSource(Source):
         self.is_compressed = False
         self._writer: GeWriter | None = None
         self._placeholders = Placeholders()
+        self._unknown: list[str] = []
         self.models = self._read()
         """The root model, or each model of a bundle."""
         self.model = self.models[0]
@@ -45,13 +46,20 @@ class GeSource(Source):
         if self.format == "air":
             stored = self._placeholders.parse(FileRange(self.path, 0, self.path.stat().st_size))
         elif self.format == "ge-text":
-            stored = parse_text(self.path, ir.ModelDef())
+            stored = parse_text(self.path, ir.ModelDef(), self._unknown)
         else:
-            stored = onnx_dump_reader.decode(parse_text(self.path, ModelProto()))
+            dump = parse_text(self.path, ModelProto(), self._unknown)
+            stored = onnx_dump_reader.decode(dump)
+            self._unknown += onnx_dump_reader.unknown_dtypes(dump)
         self.is_compressed = compression.decompress([stored])
         if not self.is_compressed and compression.has_encoded_keys(stored):
             self.is_compressed = True
             self.notes.append("attribute names stay compressed: the file lacks their tables")
+        if self._unknown:
+            self.notes.append(
+                f"the dump is from a newer GE: {', '.join(self._unknown[:10])} cannot be read, "
+                "and only an unchanged copy of the dump keeps that"
+            )
         weights = Weights(self.side_files, self._placeholders.held, is_dump=self.format != "air")
         model = read_model(stored, weights)
         if missing := model_record(model).missing_graphs:
@@ -66,12 +74,13 @@ class GeSource(Source):
 
     def describe(self, row: ModelRow) -> None:
         settings = self.settings
+        written = self._writer.notes if self._writer else []
         row.compressed = self.is_compressed
         row.compression_saved_bytes = self._writer.saved_bytes if self._writer else None
         row.compiler_version = settings.compiler_version
         row.soc = settings.soc
         row.precision_mode = settings.precision_mode
-        row.notes = list(dict.fromkeys([*row.notes, *self.notes]))
+        row.notes = list(dict.fromkeys([*row.notes, *self.notes, *written]))
 
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
         emit = options.emit or self.format
@@ -79,7 +88,15 @@ class GeSource(Source):
         return self._writer
 
     def write_untouched(self, writer: GeWriter, stem: str) -> Path:
+        if self._unknown and (writer.emit, writer.level) == (self.format, 1):
+            return self._copied(writer, stem, [FileRange(self.path, 0, self.path.stat().st_size)])
         return writer.write_graph(self.model, stem, is_one_of_many=False)
+
+    def _copied(self, writer: GeWriter, stem: str, pieces: list[Piece]) -> Path:
+        """Write a file that refers to the source's side files, and copy those too."""
+        for side_file in self.side_files.used.values():
+            writer.carry(side_file)
+        return write_file(writer.path(stem), pieces)
 
 
 class _SourceWriter(GeWriter):

@@ -33,7 +33,7 @@ def read_gears(model: Model) -> list[Gear]:
         and not (name in sources and sources[name].attrs.get("_is_multi_batch_shape_data"))
     }
     selector = _selector(model.graph)
-    rows = _gear_values(selector.attrs) if selector else []
+    rows = gear_values(model)
     listed = {
         name: tuple_of(attrs, "_all_origin_gears_inputs", str) for name, attrs in inputs.items()
     }
@@ -55,6 +55,12 @@ def read_gears(model: Model) -> list[Gear]:
     return gears
 
 
+def gear_values(model: Model) -> list[tuple[int, ...]]:
+    """Return the numbers that select each gear: a batch size, a height and width, or dims."""
+    selector = _selector(model.graph)
+    return _gear_values(selector.attrs) if selector else []
+
+
 def gear_models(model: Model) -> list[Model]:
     """Return, for measuring, the part of a model that runs in each gear. A static model has one."""
     selector = _selector(model.graph)
@@ -70,7 +76,7 @@ def stored_gear_type(model: Model) -> GearType | None:
 
 def _selector(graph: Graph) -> Node | None:
     """Find the Case, or an older compiler's switch, that lists the gears."""
-    return next((node for node in graph.walk() if _gear_values(node.attrs)), None)
+    return next((node for node in graph.walk() if "_pred_value_0" in node.attrs), None)
 
 
 def _gear_values(attrs: Mapping[str, Any]) -> list[tuple[int, ...]]:

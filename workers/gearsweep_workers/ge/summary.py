@@ -12,7 +12,14 @@ from gearsweep_workers.dtypes import DType, dtype_name
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.attributes import NamedAttrs
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import DATA_OPS, all_graphs, all_ops, model_record, op_record
+from gearsweep_workers.ge.records import (
+    DATA_OPS,
+    all_graphs,
+    all_ops,
+    model_record,
+    op_record,
+    producers,
+)
 from gearsweep_workers.graph import Model, Node
 from gearsweep_workers.rows import Port
 
@@ -51,11 +58,7 @@ def output_bytes(node: Node) -> int:
 def ports(model: Model) -> tuple[list[Port], list[Port]]:
     """Return the inputs and outputs: origin shapes, with the stored data types and formats."""
     graph = model.graph
-    described = {
-        name: port
-        for node in all_ops(graph)
-        for name, port in zip(node.outputs, op_record(node).outputs, strict=False)
-    }
+    described = producers(graph)
 
     def port(name: str) -> Port:
         value_type, descriptor = model.type(name), described.get(name, Descriptor())
@@ -75,6 +78,17 @@ def ports(model: Model) -> tuple[list[Port], list[Port]]:
         names = [re.sub(r"^.*?:\d+:(?=.)", "", str(entry)) for entry in stamped]
         outputs = [replace(each, name=name) for each, name in zip(outputs, names, strict=True)]
     return [port(name) for name in (*graph.inputs, *written)], outputs
+
+
+def input_ranges(model: Model) -> dict[str, list[list[int]]]:
+    """Return the least and greatest size of each dim, for the open inputs that record them."""
+    described = producers(model.graph)
+    return {
+        name: list(map(list, ranges))
+        for name in model.graph.inputs
+        if not model.type(name).is_static
+        and (ranges := described[name].origin_shape_range or described[name].shape_range)
+    }
 
 
 class Settings:

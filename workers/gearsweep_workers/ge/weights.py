@@ -9,9 +9,9 @@ from typing import Any
 
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge import enums
-from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.attributes import GeTensor
 from gearsweep_workers.ge.descriptors import Descriptor
+from gearsweep_workers.ge.entries import remove
 from gearsweep_workers.ge.pieces import Piece
 from gearsweep_workers.side_files import SideFiles
 from gearsweep_workers.tensors import FileRange
@@ -72,11 +72,10 @@ class Weights:
                 f"{weights.length if weights else 0} bytes of weights"
             )
         # In any other file, an offset would say that the data is not where we write it.
-        inline = ir.TensorDescriptor()
-        inline.CopyFrom(stored)
-        inline.data_offset = 0
+        stored.data_offset = 0
+        remove(stored.attr, b"data_offset")
         data = FileRange(weights.path, weights.offset + offset, length)
-        return GeTensor(replace(value.descriptor, stored=inline), data if length else None)
+        return GeTensor(Descriptor.read(stored), data if length else None)
 
     def _file_constant(self, attrs: Mapping[str, Any], port: Descriptor, owner: str) -> GeTensor:
         if isinstance(attrs.get("dtype"), int):

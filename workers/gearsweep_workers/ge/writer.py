@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from google.protobuf.message import Message
+
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.attributes import GeTensor, described, write_attrs
@@ -41,7 +43,7 @@ _NEW_MODEL_ATTRS = {
     "target_type": "MINI",
     "weight_size": 0,
 }
-_CONSUMER_RANKS = b"_src_out_peer_index_for_ge_txt_load"
+_CONSUMER_RANKS = "_src_out_peer_index_for_ge_txt_load"
 
 
 def write_model(model: Model, place: Place = lambda node: node.attrs) -> ir.ModelDef:
@@ -49,15 +51,8 @@ def write_model(model: Model, place: Place = lambda node: node.attrs) -> ir.Mode
     writer = _ModelWriter(model, place)
     for graph in (model.graph, *record.unattached):
         writer.add(graph, None)
-    target = ir.ModelDef()
-    if stored := record.stored:
-        target = ir.ModelDef(
-            name=stored.name, version=stored.version, custom_version=stored.custom_version
-        )
-        target.attr.extend(stored.attr)
-        if stored.HasField("attr_groups"):
-            target.attr_groups.CopyFrom(stored.attr_groups)
-    attrs = record.attrs if stored else _NEW_MODEL_ATTRS | dict(record.attrs)
+    target = ir.ModelDef.FromString(_without(record.stored or ir.ModelDef(), "graph"))
+    attrs = record.attrs if record.stored else _NEW_MODEL_ATTRS | dict(record.attrs)
     write_attrs(target.attr, attrs, record.read_attrs)
     root, *others = writer.graphs
     if _is_stored_order_whole(graph_record(graph.graph).position for graph in others):
@@ -65,6 +60,15 @@ def write_model(model: Model, place: Place = lambda node: node.attrs) -> ir.Mode
     for written in (root, *others):
         written.write(target.graph.add())
     return target
+
+
+def _without(message: Message, *names: str) -> bytes:
+    """Encode a message's other fields, with those of a newer GE that our schema lacks."""
+    rest = type(message)()
+    rest.CopyFrom(message)
+    for name in names:
+        rest.ClearField(name)
+    return rest.SerializeToString()
 
 
 def _is_stored_order_whole(positions: Iterable[int | None]) -> bool:
@@ -108,6 +112,7 @@ class _GraphWriter:
         self.model = parent.model
         self.graph = graph
         self.record = graph_record(graph)
+        self.inputs = set(graph.inputs)
         self.owner = owner
         self.name = name
         self.subgraph_names: dict[tuple[Node, str], bytes] = {}
@@ -145,7 +150,7 @@ class _GraphWriter:
         read = dict.fromkeys(name for node in self.graph.nodes for name in node.inputs)
         read |= dict.fromkeys(self.graph.outputs)
         for name in self.unread_constants() | read:
-            if name in self.model.constants and name not in self.graph.inputs:
+            if name in self.model.constants and name not in self.inputs:
                 yield self.constant_op(name)
 
     def unread_constants(self) -> dict[str, None]:
@@ -216,7 +221,7 @@ class _GraphWriter:
         port = record.inputs[index] if index < len(record.inputs) else ABSENT
         is_as_read = record.read_inputs[index : index + 1] == (value,)
         if not value:
-            if node.outputs and node.outputs[0] in self.graph.inputs:  # Data describes it twice.
+            if node.outputs and node.outputs[0] in self.inputs:  # Data describes it twice.
                 value_type = self.model.type(node.outputs[0])
                 return port.retyped(value_type) if self.parent.is_retyped else port
             return port if is_as_read or index >= len(record.read_inputs) else ABSENT
@@ -224,7 +229,7 @@ class _GraphWriter:
             if is_as_read and not self.parent.is_retyped:
                 return port
             given = self.output_port(*self.producer(value, node))
-            return replace(given, stored=Descriptor().stored, parent_index=port.parent_index)
+            return replace(given, encoded=None, parent_index=port.parent_index)
         if is_as_read and not self.parent.is_retyped:
             return port
         return port.retyped(self.model.type(value))
@@ -274,11 +279,9 @@ class _GraphWriter:
 
     def write(self, target: ir.GraphDef) -> None:
         stored = self.record.stored or ir.GraphDef()
+        target.ParseFromString(_without(stored, "op", "input", "output"))
         target.name = self.name
-        target.attr.extend(stored.attr)
         write_attrs(target.attr, self.record.attrs, self.record.read_attrs)
-        if stored.HasField("attr_groups"):
-            target.attr_groups.CopyFrom(stored.attr_groups)
         new_ids = itertools.count(max((op.id + 1 for op in stored.op), default=0))
         for node in self.ops:
             op = target.op.add()
@@ -318,11 +321,12 @@ class _GraphWriter:
             self.output_port(node, index).write(target.output_desc.add())
 
         data, controls = [self.edge(name, node) for name in node.inputs], self.control_edges(node)
-        if _connections(data + controls) != _connections(record.stored.input):
-            target.input[:] = data + controls
+        edges, stored = data + controls, list(record.stored.input)
+        if edges != stored and _connections(edges) != _connections(stored):
+            target.input[:] = edges
             self.update_notes(node, target)
-        if self.is_rewired:
-            remove(target.attr, _CONSUMER_RANKS)
+        if self.is_rewired and _CONSUMER_RANKS in record.read_attrs:
+            remove(target.attr, _CONSUMER_RANKS.encode())
 
     def update_notes(self, node: Node, target: ir.OpDef) -> None:
         """Bring the compiler's notes on an operator's producers up to date, where it keeps any."""

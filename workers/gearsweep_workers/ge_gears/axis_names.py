@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gearsweep_workers.ge.enums import Format
-from gearsweep_workers.ge.records import op_record, parent_inputs
+from gearsweep_workers.ge.records import op_record, parent_inputs, producers
 from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.edits import changed
 from gearsweep_workers.ge_gears.row import NamedBy
@@ -19,7 +19,7 @@ from gearsweep_workers.graph import Graph, Node
 
 def with_axes_named(graph: Graph, given: dict[str, str] | None = None) -> Graph:
     """Spread formats forwards, as GE does before it infers shapes."""
-    known, ports = dict(given or {}), storage.producers(graph)
+    known, ports = dict(given or {}), producers(graph)
     known |= {
         n: axes for n in graph.inputs if n in ports and (axes := storage.axis_names(ports[n]))
     }

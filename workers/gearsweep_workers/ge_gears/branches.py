@@ -18,9 +18,10 @@ from gearsweep_workers.ge.records import (
     graph_record,
     op_record,
     output_ports,
+    producers,
 )
 from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
-from gearsweep_workers.ge_gears.storage import axis_names, producers
+from gearsweep_workers.ge_gears.storage import axis_names
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.graph_edits import defined_names
 from gearsweep_workers.tensors import Tensor

@@ -12,7 +12,7 @@ from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import enums
 from gearsweep_workers.gears.specialise import Specialiser
 from gearsweep_workers.graph import Node
-from gearsweep_workers.layout.recipes import Dims, inverse
+from gearsweep_workers.storage.recipes import Dims, inverse
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import OpRecord, op_record
+from gearsweep_workers.ge.records import OpRecord, graph_record, op_record
 from gearsweep_workers.ge_gears.table import OPERATORS, recovered
 from gearsweep_workers.graph import EMPTY, GE_DOMAIN, Graph, Model, Names, Node
 from gearsweep_workers.graph_edits import defined_names
@@ -69,3 +69,18 @@ def with_nodes_mapped(graph: Graph, rewrite: Callable[[Node], Node]) -> Graph:
         graphs = {slot: with_nodes_mapped(body, rewrite) for slot, body in node.graphs.items()}
         nodes.append(rewrite(node.replace(graphs=graphs) if graphs else node))
     return replace(graph, nodes=nodes)
+
+
+def with_ports_mapped(graph: Graph, rewrite: Callable[[Descriptor], Descriptor]) -> Graph:
+    """Apply a function to every operator's descriptors, at every depth."""
+
+    def mapped(node: Node) -> Node:
+        own = op_record(node)
+        graphs = {slot: with_ports_mapped(body, rewrite) for slot, body in node.graphs.items()}
+        inputs, outputs = (tuple(map(rewrite, ports)) for ports in (own.inputs, own.outputs))
+        return changed(node.replace(graphs=graphs), inputs=inputs, outputs=outputs)
+
+    record = graph_record(graph)
+    sources = {name: mapped(node) for name, node in record.sources.items()}
+    record = replace(record, sources=sources, sink=record.sink and mapped(record.sink))
+    return replace(graph, nodes=list(map(mapped, graph.nodes)), origin=record)

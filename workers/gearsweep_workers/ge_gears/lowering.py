@@ -11,7 +11,7 @@ from gearsweep_workers.dtypes import FLOATS, DType, Shape, Type
 from gearsweep_workers.errors import BadInput, InvalidGear, Unsupported
 from gearsweep_workers.ge.attributes import GeTensor
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import op_record
+from gearsweep_workers.ge.records import op_record, producers
 from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.call import Call
 from gearsweep_workers.ge_gears.stand_ins import StandIns, constant_names
@@ -35,7 +35,7 @@ OPSET = 20
 
 def lowerable(model: Model, stand_ins: StandIns | None = None) -> Model:
     """Return a GE model as a lowering's source: with its constants in their origin formats."""
-    ports = {k: v for g in model.graph.all_graphs() for k, v in storage.producers(g).items()}
+    ports = {k: v for g in model.graph.all_graphs() for k, v in producers(g).items()}
     names, constants = constant_names(model), {}
     for value, tensor in model.constants.items():
         port = ports.get(value, Descriptor())
@@ -86,7 +86,7 @@ class Lowering(Specialiser):
 
         `outputs` names the first outputs and drops any others. `given` fixes inputs' values.
         """
-        graph, ports = self.source.graph, storage.producers(self.source.graph)
+        graph, ports = self.source.graph, producers(self.source.graph)
         inputs = tuple(name for name in graph.inputs if name not in given)
         for name, tensor in given.items():
             self.add_constant(name, tensor)

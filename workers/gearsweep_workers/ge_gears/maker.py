@@ -6,16 +6,18 @@ from dataclasses import replace
 
 from gearsweep_workers.errors import InvalidGear, Unsupported
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import model_record, op_record
+from gearsweep_workers.ge.records import model_record, op_record, producers
 from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.axis_names import with_axes_named
 from gearsweep_workers.ge_gears.edits import with_nodes_mapped
 from gearsweep_workers.ge_gears.lowering import Lowering, check_runnable, lowerable
+from gearsweep_workers.ge_gears.ranges import with_ranges
 from gearsweep_workers.ge_gears.rebatch import Follower, cannot_follow
 from gearsweep_workers.ge_gears.stand_ins import StandIns
 from gearsweep_workers.ge_gears.table import recovered
 from gearsweep_workers.gears.gear import Batching, Gear, InputShapes
 from gearsweep_workers.gears.rebatch.transform import rebatch
+from gearsweep_workers.gears.request import GearPlan
 from gearsweep_workers.gears.specialise import Specialiser
 from gearsweep_workers.gears.stage import GearMaker
 from gearsweep_workers.graph import Graph, Model
@@ -23,7 +25,7 @@ from gearsweep_workers.options import ModelOptions
 
 
 class GeGearMaker(GearMaker):
-    def __init__(self, source: Model, options: ModelOptions) -> None:
+    def __init__(self, source: Model, options: ModelOptions, plan: GearPlan) -> None:
         for fault in storage.disagreements(source):
             raise Unsupported(
                 f"{fault}, as in a dump from the middle of GE's layout passes: "
@@ -31,6 +33,7 @@ class GeGearMaker(GearMaker):
             )
         graph = with_axes_named(with_nodes_mapped(source.graph, recovered))
         self._ge = replace(source, graph=replace(graph, outputs=graph.outputs or _ends(graph)))
+        self._plan = plan
         self._as_onnx = options.emit == "onnx"
         self.stand_ins = StandIns(self._ge)
         if self._as_onnx and self.stand_ins:
@@ -39,23 +42,19 @@ class GeGearMaker(GearMaker):
                 "use an .air, or a dump that was made with DUMP_GE_GRAPH=1"
             )
         super().__init__(lowerable(self._ge, self.stand_ins), options)
-        self._at_own_batch: dict[object, tuple[Lowering, Model]] = {}
+        self._last: dict[object, tuple[Lowering, Model]] = {}
 
     def specialised(self, shapes: InputShapes) -> Gear:
-        lowering, lowered = self._lowered(self._source, shapes)
+        lowering, lowered = self._source_lowered(shapes)
         return self._gear(self._ge, lowering, lowered, reference=lowered)
 
     def rebatched(self, shapes: InputShapes, batching: Batching) -> Gear:
-        own = batching.at_source_size(shapes)
-        key = tuple(own.values())
-        if key not in self._at_own_batch:
-            self._at_own_batch = {key: self._lowered(self._source, own)}
-        lowering, before = self._at_own_batch[key]
+        lowering, before = self._source_lowered(batching.at_source_size(shapes))
         try:
             after, batching = rebatch(before, batching, self._options.batch_axes)
         except Unsupported as error:
             raise Unsupported("; ".join([str(error), *lowering.carried.values()][:4])) from None
-        ports = storage.producers(self._ge.graph)
+        ports = producers(self._ge.graph)
         lowered = Specialiser(after, self._memo).specialise(
             {
                 name: storage.stored_shape(ports.get(name, Descriptor()), shapes[name])
@@ -76,6 +75,13 @@ class GeGearMaker(GearMaker):
                 raise cannot_follow(repr(name))
         return replace(self._gear(model, again, followed, before), batching=batching)
 
+    def _source_lowered(self, shapes: InputShapes) -> tuple[Lowering, Model]:
+        """Gears that differ only in their batch size all start from one lowering."""
+        key = tuple(shapes.values())
+        if key not in self._last:
+            self._last = {key: self._lowered(self._source, shapes)}
+        return self._last[key]
+
     def _lowered(self, source: Model, shapes: InputShapes) -> tuple[Lowering, Model]:
         lowering = Lowering(source, self._memo, types_dead_branches=not self._as_onnx)
         return lowering, lowering.lower(shapes, self._ge.graph.outputs)
@@ -88,9 +94,10 @@ class GeGearMaker(GearMaker):
             return Gear(lowered, notes, reference=reference)
         # The writer brings descriptors up to date only where it sees that types have changed.
         record = replace(model_record(model), read_types={})
+        typed = replace(model, types=model.types | lowering.found, origin=record)
         caveat = f"with seeded stand-ins for {len(self.stand_ins)} weights that the file leaves out"
         return Gear(
-            replace(model, types=model.types | lowering.found, origin=record),
+            with_ranges(typed, self._plan),
             [*notes, *lowering.carried.values()],
             lowered=lowered,
             reference=reference,

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gearsweep_workers.ge_gears.call import Call
-from gearsweep_workers.layout.recipes import Dims
 from gearsweep_workers.signatures import Arity, Formal, Signature
+from gearsweep_workers.storage.recipes import Dims
 
 REQUIRED: Any = object()
 """In place of the default of an attribute that has none."""

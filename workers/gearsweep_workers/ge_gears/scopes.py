@@ -15,20 +15,21 @@ from gearsweep_workers.ge.records import (
     OpRecord,
     graph_record,
     op_record,
+    producers,
 )
 from gearsweep_workers.ge_gears.axis_names import with_axes_named
 from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder, gear_stamps
 from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
 from gearsweep_workers.ge_gears.lowering import Lowering, lowerable
-from gearsweep_workers.ge_gears.storage import producers
 from gearsweep_workers.gears.control_flow import union
 from gearsweep_workers.gears.specialise import Memo
 from gearsweep_workers.graph import Graph, Model, Node
 from gearsweep_workers.graph_edits import in_running_order, live_nodes, renamed
 
-SCOPE_INDEX = "_subgraph_multi_dims_index"
+_SCOPE_INDEX = "_subgraph_multi_dims_index"
 _INPUT_SHAPE = "_subgraph_multi_dims_input_shape"
 _INPUT_DIMS = "_subgraph_multi_dims_input_dims"
+_SCOPE_MARKS = {"_subgraph_is_multi_dims": True, "_no_need_dynamic_shape_partition": True}
 _MAX_GEARS = 1000
 _DIMS_MODE = 3
 
@@ -49,15 +50,20 @@ class _Entry:
         return [axis for axis, size in enumerate(self.pattern) if size < 0]
 
 
+def scope_indexes(root: Graph) -> list[int]:
+    """As in GE, only the root's own operators form scopes, and a negative index is none."""
+    indexes = (node.attrs.get(_SCOPE_INDEX) for node in root.nodes)
+    return sorted({index for index in indexes if isinstance(index, int) and index >= 0})
+
+
 class Scopes:
     """A graph with each scope moved into a PartitionedCall, and the gears that they ask for."""
 
     def __init__(self, source: Model) -> None:
         self._entries: dict[str, list[_Entry]] = {}
         self.model = source
-        indexes = sorted({node.attrs.get(SCOPE_INDEX, -1) for node in source.graph.nodes} - {-1})
-        for index in indexes:
-            members = [n for n in self.model.graph.nodes if n.attrs.get(SCOPE_INDEX) == index]
+        for index in scope_indexes(source.graph):
+            members = [n for n in self.model.graph.nodes if n.attrs.get(_SCOPE_INDEX) == index]
             name = f"Subgraph_Multi_Dims_Case_{index}"
             self._entries[name] = [entry for node in members for entry in _entries(node)]
             self.model = _outlined(self.model, members, name)
@@ -246,11 +252,10 @@ def _outlined(model: Model, members: Sequence[Node], name: str) -> Model:
         port = ports.get(value, Descriptor.of(model.type(value)))
         sources[inner[value]] = data_op(f"{name}_data_{index}", inner[value], port, attrs)
     body = renamed(Graph(list(members), (*inputs,), (*outputs,), f"{name}_graph"), inner, "")
-    body.origin = GraphRecord(sources)
+    body.origin = GraphRecord(sources, attrs=_SCOPE_MARKS)
     waits = dict.fromkeys(c for node in members for c in op_record(node).controls if c not in own)
     record = OpRecord(outputs=tuple(ports[value] for value in outputs), controls=tuple(waits))
-    marked = {"_subgraph_is_multi_dims": True}
-    call = new_op("PartitionedCall", name, inputs, outputs, marked, {"f": body}, record)
+    call = new_op("PartitionedCall", name, inputs, outputs, graphs={"f": body}, record=record)
 
     def after_the_call(node: Node) -> Node:
         controls = op_record(node).controls

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gearsweep_workers.errors import InvalidGear, Mismatch, ModelError, Unsupported
 from gearsweep_workers.ge.om_source import OmSource
+from gearsweep_workers.ge.records import producers
 from gearsweep_workers.ge.source import GeSource
 from gearsweep_workers.ge.stored_gears import gear_models, read_gears
 from gearsweep_workers.ge_gears import storage
@@ -16,7 +17,7 @@ from gearsweep_workers.ge_gears.lowering import check_runnable
 from gearsweep_workers.ge_gears.maker import GeGearMaker
 from gearsweep_workers.ge_gears.merge import multi_batch
 from gearsweep_workers.ge_gears.readback import WrittenFile
-from gearsweep_workers.ge_gears.scopes import SCOPE_INDEX, Scopes
+from gearsweep_workers.ge_gears.scopes import Scopes, scope_indexes
 from gearsweep_workers.gears.gear import Gear, InputShapes
 from gearsweep_workers.gears.merge import merge_gears
 from gearsweep_workers.gears.request import GearPlan, plan_gears
@@ -35,7 +36,7 @@ class GraphSource(GeSource):
 
     _options: ModelOptions
     _maker: GeGearMaker
-    _has_gears_asked = False
+    _plan: GearPlan
     _dataset: Dataset | None = None
     _scopes: Scopes | None = None
     _written: tuple[Model, WrittenFile] | None = None
@@ -56,19 +57,20 @@ class GraphSource(GeSource):
             self.model = self._dataset.model if self._dataset else self.model
         inputs = self.model.graph.inputs
         plan = self._dataset.plan(options) if self._dataset else _plan(options, self.model, inputs)
-        has_scopes = any(SCOPE_INDEX in node.attrs for node in self.model.graph.nodes)
-        if options.merge and has_scopes and not plan.requested:
+        if options.merge and not plan.requested and scope_indexes(self.model.graph):
             self._scopes = Scopes(self.model)
             self.model = self._scopes.model
             plan = _plan(ModelOptions(gears=self._scopes.gears), self.model, inputs)
-        self._has_gears_asked = plan.requested
+        elif scope_indexes(self.model.graph):
+            self.notes.append("its scopes' own gears are made by --merge with no other gears")
+        self._plan = plan
         return plan
 
     def gear_maker(self, options: ModelOptions) -> Callable[[InputShapes], Gear] | None:
         is_laid_out = options.layout != "onnx" or options.io_layout
-        if not (self._has_gears_asked or is_laid_out or options.emit == "onnx"):
+        if not (self._plan.requested or is_laid_out or options.emit == "onnx"):
             return None
-        self._maker = GeGearMaker(self.model, options)
+        self._maker = GeGearMaker(self.model, options, self._plan)
         if count := len(self._maker.stand_ins):
             self.notes.append(f"the file leaves out {count} weights, and so do its gears")
         return self._maker.make
@@ -124,7 +126,7 @@ def _opened(path: Path, kind: Kind) -> GeSource:
 
 
 def _plan(options: ModelOptions, model: Model, inputs: Sequence[str]) -> GearPlan:
-    ports = storage.producers(model.graph)
+    ports = producers(model.graph)
     formats = {name: storage.axis_names(ports[name], 4) for name in inputs if name in ports}
     return plan_gears(
         options,

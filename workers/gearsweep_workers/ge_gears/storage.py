@@ -10,18 +10,18 @@ from gearsweep_workers.errors import InvalidGear, Unsupported
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.descriptors import Descriptor
 from gearsweep_workers.ge.records import (
-    all_ops,
     graph_record,
     op_record,
     output_ports,
     parent_inputs,
     parent_outputs,
+    producers,
 )
 from gearsweep_workers.gears.specialise import Specialiser
 from gearsweep_workers.graph import Graph, Model, Node
-from gearsweep_workers.layout.names import PLAIN, named_layout
-from gearsweep_workers.layout.packing import run_steps, step_nodes
-from gearsweep_workers.layout.recipes import (
+from gearsweep_workers.storage.names import PLAIN, named_layout
+from gearsweep_workers.storage.packing import run_steps, step_nodes
+from gearsweep_workers.storage.recipes import (
     Dims,
     Layout,
     arranged,
@@ -125,15 +125,6 @@ def unpacked(tensor: Tensor, origin: Type, port: Descriptor) -> Tensor:
         raise Unsupported(f"{tensor.type} is not how {port.format} stores {shape_text(dims)}")
     steps = conversion(dims, layout, as_is(len(dims)))
     return tensor.derived(("unpacked", layout), dims, partial(run_steps, steps))
-
-
-def producers(graph: Graph) -> dict[str, Descriptor]:
-    """Map each of one graph's values to the descriptor of the port that gives it."""
-    return {
-        name: port
-        for node in all_ops(graph)
-        for name, port in zip(node.outputs, op_record(node).outputs, strict=False)
-    }
 
 
 def disagreements(model: Model) -> Iterator[str]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
 from gearsweep_workers.builder import Builder
-from gearsweep_workers.dtypes import DType, Type
+from gearsweep_workers.dtypes import DType, Shape, Type
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.gears.control_flow import union
 from gearsweep_workers.graph import OUR_DOMAIN, Function, Graph, Model, Node
@@ -17,10 +18,26 @@ from gearsweep_workers.tensors import Tensor
 
 _IF_WITH_UNLIKE_BRANCHES = 11
 """Before this opset, the two branches of an If may not declare different shapes."""
+_LOOKUP = "no gear has these input shapes"
+"""The name of the node that fails on other shapes, which the runtime's error then quotes."""
 
 
 def merge_gears(gears: Sequence[Model]) -> Model:
     return _Merger(gears).merged()
+
+
+def merged_gears(model: Model) -> list[dict[str, Shape]]:
+    """Read back the table that `merge_gears` wrote, a row for each gear. Other models have none."""
+    nodes = model.graph.nodes
+    compared = (node.input(0) for node in nodes if node.op == "Equal")
+    table = model.constants.get(next(compared, ""))
+    if table is None or not any(node.name == _LOOKUP for node in nodes):
+        return []
+    ranks = {name: len(model.type(name).shape or ()) for name in model.graph.inputs}
+    return [
+        {name: tuple(itertools.islice(row, rank)) for name, rank in ranks.items()}
+        for row in map(iter, table.array().tolist())
+    ]
 
 
 class _Merger(Builder):
@@ -67,7 +84,7 @@ class _Merger(Builder):
         best = self.op("ArgMin", self.op("Concat", misses, no_gear, axis=0), axis=0, keepdims=0)
         number = self.fresh("gear")
         numbers = self.constant(np.arange(count), DType.FLOAT)
-        self.add(Node("Gather", (numbers, best), (number,), name="no gear has these input shapes"))
+        self.add(Node("Gather", (numbers, best), (number,), name=_LOOKUP))
         return number
 
     def _choose(self, number: str, among: range, outputs: tuple[str, ...]) -> None:

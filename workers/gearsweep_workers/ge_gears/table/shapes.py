@@ -12,7 +12,7 @@ from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_gears import storage
 from gearsweep_workers.ge_gears.call import Call
 from gearsweep_workers.ge_gears.row import REQUIRED, Growth, Resize, Rewrite, row
-from gearsweep_workers.layout.names import ND, PLAIN
+from gearsweep_workers.storage.names import ND, PLAIN
 
 
 def _reshape(call: Call) -> str:

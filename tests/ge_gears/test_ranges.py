@@ -1,0 +1,37 @@
+import pytest
+
+import gearsweep
+from ge.building import entries
+from ge_gears.nets import Converted, Net
+from gearsweep_workers.ge.descriptors import int_rows
+from gearsweep_workers.ge.records import all_ops, op_record
+
+
+def bounded():
+    """A graph that was inferred for batches of 1 to 2."""
+    net = Net()
+    x = net("Relu", net.data("x", [-1, -1, 4]), stored=([[-1, -1, 4]], [[-1, -1, 4]]))
+    net.returns(x, net.data("y", [-1]))
+    for each in net.ops[:3]:
+        for port in (*each.input_desc, *each.output_desc):
+            port.attr.extend(entries({"shape_range": int_rows([[1, 2]] * len(port.shape.dim))}))
+    return net
+
+
+@pytest.mark.parametrize("emit", ["air", "ge-text", "ge-onnx"])
+@pytest.mark.parametrize(
+    ("asked", "shape", "ranges"),
+    [
+        ("x:1~8,-1,4", (-1, -1, 4), ((1, 8), (0, -1), (4, 4))),
+        ("x:3,2~5,4", (3, -1, 4), ((3, 3), (2, 5), (4, 4))),
+    ],
+)
+def test_an_input_gets_its_ranges_and_stale_ones_go(asked, shape, ranges, emit, tmp_path):
+    result = Converted(bounded(), tmp_path, input_shape=asked, emit=emit)
+    assert result.verdicts == ["passed"]
+    ops = {node.name: op_record(node) for node in all_ops(result.read().graph)}
+    for port in (*ops["x"].inputs, *ops["x"].outputs):
+        assert (port.shape, port.shape_range, port.origin_shape_range) == (shape, ranges, ranges)
+    assert [port.shape_range for port in (*ops["relu0"].inputs, *ops["relu0"].outputs)] == [(), ()]
+    listed = gearsweep.inspect(result.folder / result.gears[0].path)["shape_ranges"]
+    assert listed == {"x": list(map(list, ranges)), "y": [[1, 2]]}
