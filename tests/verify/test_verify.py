@@ -76,6 +76,19 @@ def test_a_mismatch_names_the_layout_stage_when_the_gear_was_right(monkeypatch, 
     assert "after the layout stage" in converted.row.error
 
 
+def test_an_error_that_rounding_alone_explains_is_inconclusive(monkeypatch, tmp_path):
+    text = "g (float[N] x) => (float[N] y) { t = Mul(x, w)  y = Sin(t) }"
+    model, gain = parse(text, w=np.float32(1e5)), np.float32(1e5)
+
+    def reweigh(weight):
+        with monkeypatch.context() as patch:
+            corrupt_gears(patch, lambda gear: gear.constants.update(w=Tensor.of(weight)))
+            return convert(model, tmp_path, {"x": [256]}).gears[0].verification
+
+    assert reweigh(np.nextafter(gain, np.float32(0))) == "inconclusive"
+    assert reweigh(gain + np.float32(1)) == "mismatch"
+
+
 def test_the_tolerance_can_be_set(monkeypatch, tmp_path):
     corrupt_gears(monkeypatch, one_weight)
     model = parse(NETWORK, w=(8, 8))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from gearsweep_workers import operators
 from gearsweep_workers.gears.gear import Gear
@@ -17,6 +20,7 @@ from gearsweep_workers.verify.feeds import STYLES, FeedMaker, Feeds, Style
 from gearsweep_workers.verify.runners import run_source
 
 _REPEATS_TO_FIND_NOISE = 3
+_NUDGES = 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,23 @@ class Reference:
                 yield self._run(gear, feeds)
             except CannotRun:
                 continue  # A branch that the source cannot take at these shapes either.
+
+    def rounding_error(self, gear: Gear, expected: Expected, name: str) -> float:
+        """Return how far an output moves when the float inputs move by one step of rounding."""
+        random, largest = np.random.default_rng(0), 0.0
+        for _ in range(_NUDGES):
+            feeds = {
+                key: np.asarray(
+                    np.nextafter(x, random.choice([-np.inf, np.inf], x.shape).astype(x.dtype))
+                )
+                for key, x in expected.feeds.items()
+                if x.dtype.kind == "f" and not np.array_equal(x, x.round())  # Not ids or masks.
+            }
+            with suppress(CannotRun):
+                moved = run_source(self._session, expected.feeds | feeds, gear.batching)
+                error = self._tolerance.difference(expected.outputs[name], moved.get(name))[0]
+                largest = max(largest, error if np.isfinite(error) else 0)
+        return largest
 
     def _run(self, gear: Gear, feeds: Feeds) -> Expected:
         outputs = run_source(self._session, feeds, gear.batching)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from gearsweep_workers.errors import InvalidGear, Mismatch, Unsupported
@@ -14,7 +15,7 @@ from gearsweep_workers.options import ModelOptions
 from gearsweep_workers.rows import Fingerprint, Verdict
 from gearsweep_workers.runtime import CannotRun, Session
 from gearsweep_workers.source import Runnable
-from gearsweep_workers.verify.compare import Outputs, Tolerance
+from gearsweep_workers.verify.compare import Tolerance
 from gearsweep_workers.verify.feeds import STYLES, FeedMaker, Feeds
 from gearsweep_workers.verify.reference import Expected, Reference
 from gearsweep_workers.verify.runners import GearRunner, run_source, session_showing
@@ -87,14 +88,11 @@ class Verifier:
             reason = f"the source does not run on generated inputs (set `values`): {error}"
             return Finding(Verdict.SKIPPED, reason)
 
-        outputs, largest = self._compare(trial, main)
-        noisy = set(main.noisy)
-        for other in self._reference.other_branches(trial.gear, main):
-            largest = max(largest, self._compare(trial, other)[1])
-            noisy |= other.noisy
-        doubt = f"output {min(noisy)!r} is random" if noisy else main.doubt
-        prints = [self._tolerance.fingerprint(n, x) for n, x in outputs.items() if n not in noisy]
-        return Finding(Verdict.INCONCLUSIVE if doubt else Verdict.PASSED, doubt, largest, prints)
+        others = self._reference.other_branches(trial.gear, main)
+        findings = [self._compare(self._reference, trial, each) for each in chain([main], others)]
+        doubtful = next((each for each in findings if each.reason), findings[0])
+        largest = max(each.max_error or 0.0 for each in findings)
+        return replace(doubtful, max_error=largest, fingerprints=findings[0].fingerprints)
 
     def _runner(self, trial: Trial, refusal: type[Exception] = Mismatch) -> GearRunner:
         path, model = trial.written
@@ -117,23 +115,25 @@ class Verifier:
                 return Finding(Verdict.INCONCLUSIVE, f"it runs, but the source cannot: {changed}")
         raise InvalidGear(f"the model does not run once {changed}: {failure}")
 
-    def _compare(self, trial: Trial, expected: Expected) -> tuple[Outputs, float]:
-        """Return the gear's outputs and their largest error."""
+    def _compare(self, reference: Reference, trial: Trial, expected: Expected) -> Finding:
         try:
             outputs = self._runner(trial).run(expected.feeds)
         except CannotRun as error:
             raise Mismatch(f"the gear fails on inputs that the source accepts: {error}") from None
-        largest = 0.0
-        for name, wanted in expected.outputs.items():
-            if name not in expected.noisy:
-                error_size, fault = self._tolerance.difference(wanted, outputs.get(name))
-                if fault:
-                    first = self._first_difference(trial, expected.feeds) or name
-                    raise Mismatch(
-                        f"output {name!r} {fault}; the first tensor to differ is {first!r}"
-                    )
-                largest = max(largest, error_size)
-        return outputs, largest
+        doubt = f"output {min(expected.noisy)!r} is random" if expected.noisy else expected.doubt
+        largest, prints = 0.0, []
+        for name in (name for name in expected.outputs if name not in expected.noisy):
+            gap, fault = self._tolerance.difference(expected.outputs[name], outputs.get(name))
+            if fault and 0 < gap <= reference.rounding_error(trial.gear, expected, name):
+                doubt = (
+                    f"output {name!r} {fault}, but rounding the inputs moves the source's as far"
+                )
+            elif fault:
+                first = self._first_difference(trial, expected.feeds) or name
+                raise Mismatch(f"output {name!r} {fault}; the first tensor to differ is {first!r}")
+            largest = max(largest, gap)
+            prints.append(self._tolerance.fingerprint(name, outputs[name]))
+        return Finding(Verdict.INCONCLUSIVE if doubt else Verdict.PASSED, doubt, largest, prints)
 
     def _first_difference(self, trial: Trial, feeds: Feeds) -> str | None:
         """Run both again, showing every tensor that they have in common."""
