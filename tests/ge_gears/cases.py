@@ -123,6 +123,7 @@ def convolutions():
     y = ref.conv_transposed(VOLUME, w, [2, 1, 2], [0, 0, 0], [6, 6, 8])
     window = {"strides": [1, 1, 2, 1, 2], "pads": [0] * 6}
     case("Conv3DTranspose Conv3DTransposeD", y, ints(*y.shape), NCDHW, w, **window)
+    case("Conv3DBackpropInput Conv3DBackpropInputD", y, ints(*y.shape), w, NCDHW, **window)
 
 
 def pools():
@@ -153,6 +154,9 @@ def pools():
     mean = IMAGE.mean((2, 3), keepdims=True)
     case("GlobalAveragePool", mean, NCHW)
     case("Pooling", mean, NCHW, mode=1, global_pooling=True)
+    torch_window = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 1, 1], "pads": [1, 1, 0, 1]}
+    torch_pooled = ref.pool(np.nanmax, IMAGE, [3, 2], [2, 1], [1, 1, 0, 0])
+    case("MaxPoolWithArgmaxV1", torch_pooled, NCHW, **torch_window)
     case("MaxPoolV3", IMAGE.max((2, 3), keepdims=True), NCHW, **window, global_pooling=True)
     case("AdaptiveAvgPool2d", last(mean), NHWC, output_size=[1, 1])
     case(
@@ -175,6 +179,7 @@ def norms():
 
     y, inference = batch_norm(last(IMAGE)), {"epsilon": 0.01, "is_training": False}
     case("BatchNorm", [y, mean, variance], NHWC, *lists, **inference)
+    case("BatchNormV3", first(y), NCHW, *lists, **inference)
     case("BatchNorm", first(y), NCHW, *lists, **inference)
     case("BatchNorm3D", first(batch_norm(last(VOLUME))), NCDHW, *lists, **inference)
     case("BNInfer", first(y), Fed(IMAGE), *lists, epsilon=0.01)
@@ -193,6 +198,14 @@ def norms():
     case("LayerNorm", y, Fed(X), scale, offset, **axes | {"begin_norm_axis": 1})
     rstd = ((X * X).mean(-1, keepdims=True) + 0.01) ** -0.5
     case("RmsNorm", [X * rstd * scale, rstd], Fed(X), scale, epsilon=0.01)
+    case("AddRmsNorm", [X * rstd * scale, rstd, X], Fed(X - P), Fed(P), scale, epsilon=0.01)
+    groups, gamma, beta = IMAGE.reshape(2, 2, -1), normal(4), normal(4)
+    grouped = first(last(ref.normalised(groups, 2, 0.01).reshape(IMAGE.shape)) * gamma + beta)
+    for name, spread in (
+        ("GroupNorm", groups.var(2)),
+        ("GroupNormV2", (groups.var(2) + 0.01) ** -0.5),
+    ):
+        case(name, [grouped, groups.mean(2), spread], NCHW, gamma, beta, num_groups=2, eps=0.01)
     y = ref.normalised(last(IMAGE), (1, 2), 0.01) * scale + offset
     case("InstanceNorm", y, NHWC, scale, offset, epsilon=0.01)
     squares = np.pad(last(IMAGE) ** 2, [(0, 0)] * 3 + [(1, 1)])
@@ -254,7 +267,7 @@ def elementwise():
         "Round Rint": np.rint(x),
         "Square": x * x,
         "Erf": ref.erf(x),
-        "Identity Snapshot StopGradient": x,
+        "Identity Snapshot StopGradient TensorMove": x,
         "ZerosLike": np.zeros_like(x),
         "OnesLike": np.ones_like(x),
     }.items():
@@ -309,7 +322,12 @@ def elementwise():
     case("Eltwise", X - P / 2, Fed(X), Fed(P), N=2, coeff=[1.0, -0.5])
     case("Eltwise", X * P, Fed(X), Fed(P), N=2, mode=0)
     case("Eltwise", np.maximum(X, P), Fed(X), Fed(P), N=2, mode=2)
-    case("ClipByValue", X.clip(-0.5, 1), Fed(X), f32(-0.5), f32([1]))
+    case("ClipByValue ClipByValueV2", X.clip(-0.5, 1), Fed(X), f32(-0.5), f32([1]))
+    case("AxpyV2", X + 3 * P, Fed(X), Fed(P), f32(3))
+    case("GLU", X[..., :2] * ref.sigmoid(X[..., 2:]), Fed(X))
+    case("SwiGlu", X[..., :2] * ref.sigmoid(X[..., :2]) * X[..., 2:], Fed(X))
+    case("LogSigmoid", np.log(ref.sigmoid(X)), Fed(X))
+    case("ReluV2", X.clip(0), Fed(X))
 
     yes, also = X > 0, P > 1
     case("LogicalAnd", yes & also, Fed(yes), Fed(also))
@@ -429,6 +447,7 @@ def indexing():
     case("MirrorPad", np.pad(X, pads, "symmetric"), Fed(X), pads, mode="SYMMETRIC")
     case("Tril", np.tril(X, 1), Fed(X), diagonal=1)
     case("Triu", np.triu(X), Fed(X))
+    case("ReverseV2 ReverseV2D", X[:, ::-1, ::-1], Fed(X), ints(1, -1))
 
 
 def images():

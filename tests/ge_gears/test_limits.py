@@ -44,6 +44,23 @@ def test_an_unknown_operator_has_no_onnx_form(tmp_path):
     assert model.error_kind == "unsupported" and "MyKernel" in model.error
 
 
+@pytest.mark.parametrize("layout", ["onnx", "ascend"])
+def test_a_mask_for_training_matters_only_where_it_is_read(layout, tmp_path):
+    def pooled(port):
+        net, window = Net(), {name: [1, 2, 2, 1] for name in ("ksize", "strides")}
+        x, w = net.data("x", [1, 16, 4, 4], "NCHW"), net.const(normal(16, 16, 1, 1), "NCHW")
+        x = net("Conv2D", x, w, layout="NCHW", strides=[1] * 4, pads=[0] * 4)
+        x, _ = net("ReluV2", x, outputs=2)
+        results = net("MaxPoolWithArgmaxV1", x, outputs=2, pads=[1, 0, 0, 1], **window)
+        return net.returns(results[port])
+
+    flags = {"input_shape": "x:-1,16,4,4", "dynamic_batch_size": "1,3", "merge": True}
+    result = Converted(pooled(0), tmp_path, layout=layout, **flags)
+    assert (result.verdicts, result.model.merged_verification) == (["passed"] * 2, "passed")
+    assert result.gears[1].outputs[0].shape == [3, 16, 2, 2]
+    assert "depends on the chip" in Converted(pooled(1), tmp_path, emit="onnx").model.error
+
+
 def test_a_graph_with_no_outputs_has_no_onnx_form(tmp_path):
     net = Net()
     net("End", net.data("x", [1, 4]), outputs=0)

@@ -11,7 +11,7 @@ from gearsweep_workers.dtypes import DType, Shape, Type
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import enums
 from gearsweep_workers.gears.specialise import Specialiser
-from gearsweep_workers.graph import Node
+from gearsweep_workers.graph import GE_DOMAIN, Node
 from gearsweep_workers.storage.recipes import Dims, inverse
 
 
@@ -107,6 +107,15 @@ class Call:
         while inputs and not inputs[-1]:
             inputs = inputs[:-1]
         return self.graph.resolve(self.graph.op(op, *inputs, **arguments))
+
+    def device_mask(self) -> str:
+        """Return an output that is only for training, in a form that depends on the chip."""
+        node, result = self.node, self.graph.fresh("mask")
+        reason = "its mask has a form that depends on the chip"
+        self.graph.keep(
+            Node(node.op, (self.x,), (result,), {}, node.name, GE_DOMAIN, doc=reason), [Type()]
+        )
+        return result
 
     def scalar(self, number: float, like: str) -> str:
         return self.graph.constant(number, self.dtype(like))

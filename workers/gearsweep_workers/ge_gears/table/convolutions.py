@@ -122,6 +122,13 @@ def _transposed_forms(name: str, axes: str) -> tuple[Operator, Operator]:
     return declared.and_d_form("input_size")
 
 
+def _backprop_forms(name: str, axes: str) -> tuple[Operator, Operator]:
+    ports = "input_size filter out_backprop -> y"
+    return _family(name, ports, _transposed, axes, _resize_input_size, groups=1).and_d_form(
+        "input_size"
+    )
+
+
 _PORTS = "x filter bias? offset_w? -> y"
 
 ROWS = (
@@ -130,14 +137,8 @@ ROWS = (
     _family("DepthwiseConv2D", _PORTS, _depthwise, "NHWC", offset_x=0),
     *_transposed_forms("Conv2DTranspose", "NHWC"),
     *_transposed_forms("Conv3DTranspose", "NDHWC"),
-    *_family(
-        "Conv2DBackpropInput",
-        "input_size filter out_backprop -> y",
-        _transposed,
-        "NHWC",
-        _resize_input_size,
-        groups=1,
-    ).and_d_form("input_size"),
+    *_backprop_forms("Conv2DBackpropInput", "NHWC"),
+    *_backprop_forms("Conv3DBackpropInput", "NDHWC"),
     _family(
         "Deconvolution",
         _PORTS,

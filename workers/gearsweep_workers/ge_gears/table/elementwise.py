@@ -54,8 +54,30 @@ def _leaky_relu(call: Call) -> str:
     return call.op("LeakyRelu", call.x, alpha=slope) if slope else call.op("Relu", call.x)
 
 
+def _halves(call: Call) -> tuple[str, ...]:
+    return call.graph.op_with_outputs("Split", 2, call.x, axis=call["dim"], num_outputs=2)
+
+
+def _glu(call: Call) -> str:
+    value, gate = _halves(call)
+    return call.op("Mul", value, call.op("Sigmoid", gate))
+
+
+def _swi_glu(call: Call) -> str:
+    gate, value = _halves(call)
+    return call.op("Mul", call.op("Mul", gate, call.op("Sigmoid", gate)), value)
+
+
+def _log_sigmoid(call: Call) -> str:
+    return call.op("Neg", call.op("Softplus", call.op("Neg", call.x)))
+
+
 ACTIVATIONS = (
     *_alike(_UNARY, "HardSwish Mish Relu Selu Sigmoid Softplus Softsign Tanh"),
+    row("ReluV2", "x -> y mask", lambda call: (call.op("Relu", call.x), call.device_mask())),
+    row("GLU", _UNARY, _glu, dim=-1),
+    row("SwiGlu", _UNARY, _swi_glu, dim=-1),
+    row("LogSigmoid", _UNARY, _log_sigmoid),
     row("Relu6", _UNARY, _relu6),
     row("Relu6D", _UNARY, _relu6, scale=1.0),
     row("LeakyRelu", _UNARY, _leaky_relu, negative_slope=0.0),
@@ -130,7 +152,14 @@ def _eltwise(call: Call) -> str:
 
 def _clip(call: Call) -> str:
     low, high = (call.like(name, call.x) for name in ("clip_value_min", "clip_value_max"))
+    if call.node.op == "ClipByValueV2":  # As in PyTorch, the upper bound wins where they cross.
+        return call.op("Min", call.op("Max", call.x, low), high)
     return call.op("Max", call.op("Min", call.x, high), low)
+
+
+def _axpy(call: Call) -> str:
+    first, second, alpha = _operands(call)
+    return call.op("Add", first, call.op("Mul", second, alpha))
 
 
 ARITHMETIC = (
@@ -181,6 +210,8 @@ ARITHMETIC = (
     row("AddN", "x* -> y", _eltwise, N=REQUIRED),
     row("Eltwise", "x* -> y", _eltwise, N=REQUIRED, mode=1, coeff=()),
     row("ClipByValue", "x clip_value_min clip_value_max -> y", _clip),
+    row("ClipByValueV2", "x clip_value_min clip_value_max -> y", _clip),
+    row("AxpyV2", "x1 x2 alpha -> y", _axpy),
 )
 
 

@@ -206,6 +206,16 @@ def _pad_symmetrically(call: Call) -> str:
     return result
 
 
+def _reverse(call: Call) -> str:
+    axes = call.ints("axis")
+    starts, ends, steps = ([number] * len(axes) for number in (-1, -_END, -1))
+    return (
+        call.op("Slice", call.x, starts=starts, ends=ends, axes=axes, steps=steps)
+        if axes
+        else call.x
+    )
+
+
 def _triangle(call: Call, upper: int) -> str:
     return call.op("Trilu", call.x, k=call["diagonal"], upper=upper)
 
@@ -255,6 +265,7 @@ ROWS = (
     row("PadV3", "x paddings constant_values? -> y", _pad, **_PAD_V3),
     row("PadV3D", "x -> y", _pad, paddings=REQUIRED, constant_values=0, **_PAD_V3),
     row("MirrorPad", "x paddings -> y", _pad, mode=REQUIRED),
+    *row("ReverseV2", "x axis -> y", _reverse).and_d_form("axis"),
     row("Tril", "x -> y", lambda call: _triangle(call, upper=0), diagonal=0),
     row("Triu", "x -> y", lambda call: _triangle(call, upper=1), diagonal=0),
 )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from gearsweep_workers.dtypes import DType
 from gearsweep_workers.errors import Unsupported
+from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_gears.call import Call
 from gearsweep_workers.ge_gears.row import REQUIRED, Meaning, NamedBy, Operator, row
+from gearsweep_workers.ge_gears.storage import axis_names
 
 
 def _channel_axis(call: Call) -> int:
@@ -38,6 +41,14 @@ def _batch_norm(call: Call) -> Sequence[str]:
     return result, mean, variance, mean, variance, call.graph.constant([0], DType.FLOAT)
 
 
+def _torch_batch_norm(call: Call) -> Sequence[str]:
+    if call["is_training"]:
+        raise Unsupported("it is in training mode")
+    _, scale, offset, mean, variance = call.values
+    result = _normalise_channels(call, scale, offset, mean, variance)
+    return result, mean, variance, mean, _inverse_root(call, variance)
+
+
 def _caffe_batch_norm(call: Call) -> str:
     """Caffe stores sums, and in `momentum` the weight that they must be divided by."""
     weight = call.reshape(call.like("momentum", call.input("mean")), [1])
@@ -54,7 +65,8 @@ def _moments(call: Call, value: str, axes: Sequence[int]) -> tuple[str, str]:
 
 
 def _inverse_root(call: Call, variance: str) -> str:
-    return call.op("Reciprocal", call.op("Sqrt", call.affine(variance, 1, call["epsilon"])))
+    epsilon = call.get("eps", call.get("epsilon"))
+    return call.op("Reciprocal", call.op("Sqrt", call.affine(variance, 1, epsilon)))
 
 
 def _normalise_from(call: Call, axis: int) -> tuple[str, str, str]:
@@ -84,12 +96,34 @@ def _layer_norm_with_rstd(call: Call) -> Sequence[str]:
     return result, mean, _inverse_root(call, variance)
 
 
-def _rms_norm(call: Call) -> Sequence[str]:
-    x = call.x if call.dtype(call.x) == DType.DOUBLE else call.cast(call.x, DType.FLOAT)
+def _rms_norm(call: Call, value: str) -> Sequence[str]:
+    x = value if call.dtype(value) == DType.DOUBLE else call.cast(value, DType.FLOAT)
     axes = list(range(-call.rank(call.input("gamma")), 0))
     rstd = _inverse_root(call, call.op("ReduceMean", call.op("Mul", x, x), axes=axes))
-    scaled = call.cast(call.op("Mul", x, rstd), call.dtype(call.x))
-    return call.op("Mul", scaled, call.like("gamma", call.x)), rstd
+    scaled = call.cast(call.op("Mul", x, rstd), call.dtype(value))
+    return call.op("Mul", scaled, call.like("gamma", value)), rstd
+
+
+def _add_rms_norm(call: Call) -> Sequence[str]:
+    total = call.op("Add", call.input("x1"), call.input("x2"))
+    return *_rms_norm(call, total), total
+
+
+def _group_norm(call: Call) -> Sequence[str]:
+    """Exporters leave `data_format` at NHWC, and still give it channels first."""
+    if (axes := axis_names(op_record(call.node).inputs[0])) and not axes.startswith("NC"):
+        raise Unsupported(f"its data is in {axes}")
+    dims, count = call.dims(call.x, slice(1, None)), call["num_groups"]
+    groups = call.op("Reshape", call.x, shape=[0, count, math.prod(dims) // count])
+    mean, variance = _moments(call, groups, [2])
+    rstd = _inverse_root(call, variance)
+    result = call.op(
+        "Reshape", call.op("Mul", call.op("Sub", groups, mean), rstd), shape=[0, *dims]
+    )
+    gamma, beta = (call.along(call.like(name, result), 1, result) for name in ("gamma", "beta"))
+    spread = rstd if call.node.op == "GroupNormV2" else variance
+    statistics = (call.op("Squeeze", each, axes=[2]) for each in (mean, spread))
+    return call.op("Add", call.op("Mul", result, gamma), beta), *statistics
 
 
 def _instance_norm(call: Call) -> Sequence[str]:
@@ -147,6 +181,7 @@ def _image(name: str, ports: str, meaning: Meaning, **attrs: object) -> Operator
 _BATCH_NORM = (
     "x scale offset mean? variance? -> y batch_mean batch_variance reserve_space_1 reserve_space_2"
 )
+_GROUPS = {"num_groups": REQUIRED, "data_format": "NHWC"}
 _NORM_AXES = {"begin_norm_axis": 0, "begin_params_axis": 0}
 
 ROWS = (
@@ -161,6 +196,14 @@ ROWS = (
     ),
     _image(
         "BatchNorm3D", _BATCH_NORM, _batch_norm, epsilon=1e-4, data_format="NCDHW", is_training=True
+    ),
+    _image(
+        "BatchNormV3",
+        "x weight bias running_mean running_var -> y running_mean running_var save_mean save_rstd",
+        _torch_batch_norm,
+        epsilon=1e-5,
+        momentum=0.1,
+        is_training=True,
     ),
     _image("BNInfer", "x scale offset mean variance -> y", _batch_norm, epsilon=REQUIRED),
     _image(
@@ -185,7 +228,24 @@ ROWS = (
         _layer_norm_with_rstd,
         epsilon=1e-5,
     ),
-    row("RmsNorm", "x gamma -> y rstd", _rms_norm, epsilon=1e-6),
+    row("RmsNorm", "x gamma -> y rstd", lambda call: _rms_norm(call, call.x), epsilon=1e-6),
+    row("AddRmsNorm", "x1 x2 gamma -> y rstd x", _add_rms_norm, epsilon=1e-6),
+    row(
+        "GroupNorm",
+        "x gamma beta -> y mean variance",
+        _group_norm,
+        **_GROUPS,
+        eps=1e-4,
+        is_training=True,
+    ),
+    row(
+        "GroupNormV2",
+        "x gamma beta -> y mean rstd",
+        _group_norm,
+        **_GROUPS,
+        eps=1e-5,
+        is_training=True,
+    ),
     _image(
         "InstanceNorm",
         "x gamma beta -> y mean variance",

@@ -28,6 +28,23 @@ def _max(call: Call) -> str:
     return _slide(call, "MaxPool", **dilations)
 
 
+def _max_with_mask(call: Call) -> tuple[str, str]:
+    """PyTorch's pool. Its settings are listed as for NHWC, whatever the data's format."""
+    kernel, strides, pads, dilations = (
+        call.ints(name)[1:3] for name in ("ksize", "strides", "pads", "dilation")
+    )
+    result = call.op(
+        "MaxPool",
+        call.x,
+        kernel_shape=kernel,
+        strides=strides,
+        pads=pads * 2,
+        dilations=dilations,
+        ceil_mode=int(call["ceil_mode"]),
+    )
+    return result, call.device_mask()
+
+
 def _average(call: Call) -> str:
     divisor = call.get("divisor_override")
     if not divisor:
@@ -99,6 +116,17 @@ ROWS = (
         dilation=(1,) * 5,
         ceil_mode=0,
         data_format="NDHWC",
+    ),
+    row(
+        "MaxPoolWithArgmaxV1",
+        "x -> y argmax",
+        _max_with_mask,
+        ksize=REQUIRED,
+        strides=REQUIRED,
+        pads=REQUIRED,
+        dtype=3,
+        dilation=(1, 1, 1, 1),
+        ceil_mode=False,
     ),
     _pool("AvgPool", _average, **_TENSORFLOW),
     _pool("AvgPoolV2", _average, **_CALCULATED, exclusive=True, divisor_override=0),

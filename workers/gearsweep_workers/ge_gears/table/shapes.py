@@ -215,7 +215,10 @@ ROWS = (
         dst_subformat=0,
         groups=1,
     ),
-    *(row(name, "x -> y", _identity) for name in ("Identity", "Snapshot", "StopGradient")),
+    *(
+        row(name, "x -> y", _identity)
+        for name in ("Identity", "Snapshot", "StopGradient", "TensorMove")
+    ),
     row("IdentityN", "x* -> y*", _identity),
     row("UpdateTensorDesc", "x -> y", _identity, shape=REQUIRED),
     row("NoOp", "->", _identity),
