@@ -13,7 +13,7 @@ from gearsweep_workers.dtypes import UNKNOWN, DType, Type
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.gears.shape_checks import CHECKS
 from gearsweep_workers.gears.shape_rules import RULES
-from gearsweep_workers.gears.site import Fact, Site, type_of
+from gearsweep_workers.gears.site import LONGEST_ARGUMENT, Fact, Site, type_of
 from gearsweep_workers.graph import Node
 from gearsweep_workers.onnx_files.protos import (
     StoredAttributes,
@@ -23,6 +23,8 @@ from gearsweep_workers.onnx_files.protos import (
 )
 from gearsweep_workers.tensors import Tensor
 
+_MOST_REMEMBERED = 50_000
+_remembered: dict[Hashable, Sequence[Type] | None] = {}
 _RUNTIME_DOMAINS = ("", "com.microsoft")
 _ERROR_TAG = re.compile(r"\[\w+InferenceError\] *")
 
@@ -32,6 +34,28 @@ def node_key(node: Node, facts: Hashable) -> Hashable:
     attrs = node.attrs if node.attrs.__class__ is StoredAttributes else tuple(node.attrs.items())
     outputs = 1 if len(node.outputs) == 1 else tuple(map(bool, node.outputs))
     return node.op, node.domain, attrs, outputs, facts
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.size <= LONGEST_ARGUMENT and isinstance(value.data, bytes)
+    if isinstance(value, tuple | str):
+        return len(value) <= LONGEST_ARGUMENT
+    return isinstance(value, int | float)
+
+
+def _lasting_key(site: Site) -> Hashable:
+    """Return a key by content, or None if it would keep much of a model alive."""
+    node = site.node
+    if node.domain or not all(map(_is_small, (*node.attrs.values(), *site.facts))):
+        return None
+
+    def content(value: object) -> object:
+        return (value.type, value.data) if isinstance(value, Tensor) else value
+
+    attrs = tuple([(name, content(value)) for name, value in node.attrs.items()])
+    outputs = tuple(map(bool, node.outputs))
+    return node.op, site.opset, attrs, outputs, tuple(map(content, site.facts))
 
 
 def lone_node_model(node: Node, facts: Sequence[Fact], opsets: Mapping[str, int]) -> bytes:
@@ -66,8 +90,18 @@ class Inference:
         try:
             return self._memo[key]
         except KeyError:
-            types = self._memo[key] = self._infer(Site(node, facts, self.opsets[""]))
+            types = self._memo[key] = self._recalled(Site(node, facts, self.opsets[""]))
             return types
+
+    def _recalled(self, site: Site) -> Sequence[Type] | None:
+        """A zoo's models have many layers in common, so a worker remembers them between models."""
+        key = _lasting_key(site)
+        if key is None:
+            return self._infer(site)
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        types = _remembered[key] = _remembered.get(key) or self._infer(site)
+        return types
 
     def _infer(self, site: Site) -> Sequence[Type] | None:
         node = site.node

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gearsweep_workers import operators
-from gearsweep_workers.dtypes import INTEGERS, UNKNOWN, Shape, Type
+from gearsweep_workers.dtypes import INTEGERS, UNKNOWN, DType, Shape, Type
 from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.graph import Node
 from gearsweep_workers.tensors import Tensor
@@ -15,13 +15,14 @@ from gearsweep_workers.tensors import Tensor
 Fact = Tensor | Type
 """A value itself where it could decide a shape, else only its type."""
 
-_LONGEST_FLOAT_ARGUMENT = 16
+LONGEST_ARGUMENT = 16
+_INDEX_TYPES = (DType.INT32, DType.INT64)
 _LONGEST_INDEX_LIST = 1 << 16
 
 
 def fact_of(tensor: Tensor) -> Fact:
     """Weights count by their type alone, so that like layers share one inference."""
-    longest = _LONGEST_INDEX_LIST if tensor.dtype in INTEGERS else _LONGEST_FLOAT_ARGUMENT
+    longest = _LONGEST_INDEX_LIST if tensor.dtype in _INDEX_TYPES else LONGEST_ARGUMENT
     return tensor if tensor.data is not None and tensor.size <= longest else tensor.type
 
 
