@@ -43,6 +43,17 @@ def test_a_merged_onnx_model_gives_its_gears(tmp_path):
     assert inspected(out / row.merged_path)["gears"] == gears
 
 
+def test_a_laid_out_gear_gives_its_ports_formats(tmp_path):
+    source, out = tmp_path / "m.onnxtxt", tmp_path / "out"
+    text = "g (float[1,1,4,4] x) => (float[1,2,4,4] y) <float[2,1,1,1] w = {1, 2}> {y = Conv(x, w)}"
+    source.write_text(HEAD + text)
+    out.mkdir()
+    options = ModelOptions(layout="nhwc", io_layout="NHWC", verify=False)
+    (gear,) = convert_model(source, out, "m", options, side_files=SideFiles(tmp_path)).gears
+    facts = inspected(out / gear.path)
+    assert [each["format"] for each in facts["inputs"] + facts["outputs"]] == ["NHWC", "NHWC"]
+
+
 def test_a_compiled_model(tmp_path):
     facts = inspected(tmp_path / "m.om", multi_batch({"_mbatch_origin_input_dims": [-1, 4]}))
     assert (facts["format"], facts["container"]) == ("om", "static")

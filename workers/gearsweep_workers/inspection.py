@@ -17,7 +17,7 @@ from gearsweep_workers.ge.source import GeSource
 from gearsweep_workers.ge.stored_gears import read_gears
 from gearsweep_workers.gears.merge import merged_gears
 from gearsweep_workers.gears.request import dim_names
-from gearsweep_workers.graph import GE_DOMAIN, Model, Node
+from gearsweep_workers.graph import GE_DOMAIN, OUR_DOMAIN, Model, Node
 from gearsweep_workers.layout.conversions import list_conversions, written_bytes
 from gearsweep_workers.layout.network import Network
 from gearsweep_workers.layout.onnx_rules import ONNX
@@ -44,9 +44,10 @@ def inspect_model(path: Path, side_files: SideFiles) -> dict[str, Any]:
 
 
 def _onnx_facts(source: OnnxSource) -> dict[str, Any]:
-    model, inlined = source.stored_model, source.model
+    model = source.stored_model
     nodes = list(model.graph.walk())
-    origins = Origins(Network(inlined, ONNX))
+    # Our own functions say their formats, and have no types once they are inlined.
+    origins = Origins(Network(model if OUR_DOMAIN in model.opsets else source.model, ONNX))
 
     def ports(names: Iterable[str]) -> list[dict[str, Any]]:
         return [asdict(port(name, model.type(name), origins.format(name))) for name in names]

@@ -14,10 +14,8 @@ from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.entries import by_key, put, remove, text
 from gearsweep_workers.ge.enums import ND, RESERVED, Format
 from gearsweep_workers.storage.names import named_layout
-from gearsweep_workers.storage.recipes import arranged, default_c0, storage_shape
+from gearsweep_workers.storage.recipes import Dims, arranged, default_c0, storage_shape
 
-Dims = tuple[int, ...]
-"""A shape as GE writes it: -1 is an unknown dim."""
 Ranges = tuple[tuple[int, ...], ...]
 """The least and the greatest size of each dim; -1 is unbounded."""
 
@@ -32,8 +30,8 @@ _remembered = lru_cache(maxsize=4096)
 class Descriptor:
     """A tensor's storage (`format`, `shape`) and its meaning (`origin_format`, `origin_shape`).
 
-    Data types are the schema's numbers. Sizes, offsets and other attributes stay in `encoded`,
-    over which these fields are written.
+    Data types are the schema's numbers, and -1 is an unknown dim. Sizes, offsets and other
+    attributes stay in `encoded`, over which these fields are written.
     """
 
     dtype: int = ir.DT_UNDEFINED

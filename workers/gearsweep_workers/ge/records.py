@@ -86,17 +86,13 @@ def model_record(model: Model) -> ModelRecord:
 
 
 def with_record(node: Node, record: OpRecord) -> Node:
-    return Node(
-        node.op,
-        node.inputs,
-        node.outputs,
-        node.attrs,
-        node.name,
-        GE_DOMAIN,
-        node.graphs,
-        "",
-        record,
-    )
+    copy = node.replace()
+    copy.origin = record
+    return copy
+
+
+def data_op(name: str, value: str, port: Descriptor, attrs: Mapping[str, Any]) -> Node:
+    return Node("Data", ("",), (value,), attrs, name, GE_DOMAIN, origin=OpRecord((port,), (port,)))
 
 
 def slot_name(op: str, position: int) -> str:

@@ -22,8 +22,8 @@ from gearsweep_workers.ge.reader import parse_edge
 from gearsweep_workers.ge.records import (
     CONSTANT_OPS,
     PARENT_INDEX,
-    OpRecord,
     all_graphs,
+    data_op,
     graph_record,
     model_record,
     op_record,
@@ -142,9 +142,7 @@ class _GraphWriter:
                 continue
             attrs = {"index": position} | ({PARENT_INDEX: indexes[position]} if indexes else {})
             ports = op_record(source).outputs if source else (Descriptor.of(self.model.type(name)),)
-            yield Node(
-                "Data", ("",), (name,), attrs, name, GE_DOMAIN, origin=OpRecord(ports, ports)
-            )
+            yield data_op(name, name, ports[0], attrs)
 
     def constant_ops(self) -> Iterable[Node]:
         read = dict.fromkeys(name for node in self.graph.nodes for name in node.inputs)

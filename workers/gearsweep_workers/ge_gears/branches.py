@@ -15,12 +15,13 @@ from gearsweep_workers.ge.records import (
     PARENT_INDEX,
     GraphRecord,
     OpRecord,
+    data_op,
     graph_record,
     op_record,
     output_ports,
     producers,
 )
-from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
+from gearsweep_workers.ge_gears.edits import changed, new_op, value_names
 from gearsweep_workers.ge_gears.storage import axis_names
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.graph_edits import defined_names

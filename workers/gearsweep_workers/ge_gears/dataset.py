@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge.attributes import DataType
-from gearsweep_workers.ge.records import graph_record, op_record
-from gearsweep_workers.ge_gears.edits import data_op, new_op
+from gearsweep_workers.ge.records import data_op, graph_record, op_record
+from gearsweep_workers.ge_gears.edits import new_op
 from gearsweep_workers.gears.request import GearPlan, plan_gears
 from gearsweep_workers.graph import Model, Node
 from gearsweep_workers.graph_edits import renamed

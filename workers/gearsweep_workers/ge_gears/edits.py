@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import OpRecord, graph_record, op_record
+from gearsweep_workers.ge.records import OpRecord, graph_record, op_record, with_record
 from gearsweep_workers.ge_gears.table import OPERATORS, recovered
 from gearsweep_workers.graph import EMPTY, GE_DOMAIN, Graph, Model, Names, Node
 from gearsweep_workers.graph_edits import defined_names
@@ -49,16 +49,12 @@ def _port_names(formals: Sequence[Formal], count: int) -> Iterable[str]:
             yield formal.name
 
 
-def data_op(name: str, value: str, port: Descriptor, attrs: Mapping[str, Any]) -> Node:
-    return Node("Data", ("",), (value,), attrs, name, GE_DOMAIN, origin=OpRecord((port,), (port,)))
-
-
 def changed(
     node: Node, name: str | None = None, attrs: Mapping[str, Any] = EMPTY, **record: Any
 ) -> Node:
     """Return an operator with another name, more attributes or other fields in its record."""
-    copy = node.replace(attrs={**node.attrs, **attrs} if attrs else None)
-    copy.name, copy.origin = name or node.name, replace(op_record(node), **record)
+    copy = with_record(node, replace(op_record(node), **record))
+    copy.name, copy.attrs = name or node.name, {**node.attrs, **attrs} if attrs else node.attrs
     return copy
 
 

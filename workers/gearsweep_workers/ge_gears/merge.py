@@ -9,11 +9,11 @@ from typing import Any
 from gearsweep_workers.dtypes import DType, Type
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import GraphRecord, OpRecord, graph_record, op_record
+from gearsweep_workers.ge.records import GraphRecord, OpRecord, data_op, graph_record, op_record
 from gearsweep_workers.ge.stored_gears import SHAPE_INPUT
 from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder, gear_stamps, listed
 from gearsweep_workers.ge_gears.dataset import Dataset
-from gearsweep_workers.ge_gears.edits import changed, data_op, new_op
+from gearsweep_workers.ge_gears.edits import changed, new_op
 from gearsweep_workers.gears.request import GearPlan
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Node
 

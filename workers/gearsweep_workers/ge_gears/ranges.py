@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gearsweep_workers.dtypes import Type
-from gearsweep_workers.ge.descriptors import Descriptor, Dims
+from gearsweep_workers.ge.descriptors import Descriptor
 from gearsweep_workers.ge.records import graph_record, op_record
 from gearsweep_workers.ge_gears.edits import changed, with_ports_mapped
 from gearsweep_workers.gears.request import GearPlan
@@ -38,7 +38,9 @@ def _without_ranges(port: Descriptor) -> Descriptor:
     return replace(port, shape_range=(), origin_shape_range=())
 
 
-def _bounded(port: Descriptor, value_type: Type, bounds: Mapping[int, Dims]) -> Descriptor:
+def _bounded(
+    port: Descriptor, value_type: Type, bounds: Mapping[int, tuple[int, ...]]
+) -> Descriptor:
     ranges = tuple(
         (size, size) if isinstance(size, int) else bounds.get(axis, _UNBOUNDED)
         for axis, size in enumerate(value_type.shape or ())

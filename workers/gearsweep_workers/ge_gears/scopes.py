@@ -13,13 +13,14 @@ from gearsweep_workers.ge.records import (
     PARENT_INDEX,
     GraphRecord,
     OpRecord,
+    data_op,
     graph_record,
     op_record,
     producers,
 )
 from gearsweep_workers.ge_gears.axis_names import with_axes_named
 from gearsweep_workers.ge_gears.branches import INSERTED, Branch, CaseBuilder, gear_stamps
-from gearsweep_workers.ge_gears.edits import changed, data_op, new_op, value_names
+from gearsweep_workers.ge_gears.edits import changed, new_op, value_names
 from gearsweep_workers.ge_gears.lowering import Lowering, lowerable
 from gearsweep_workers.gears.control_flow import union
 from gearsweep_workers.gears.specialise import Memo

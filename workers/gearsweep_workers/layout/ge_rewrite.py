@@ -17,6 +17,7 @@ from gearsweep_workers.ge.records import (
     PARENT_INDEX,
     OpRecord,
     all_ops,
+    data_op,
     graph_record,
     op_record,
     output_ports,
@@ -153,9 +154,9 @@ class _Rewriter:
         self._set_ports(name, inputs, outputs)
 
     def _new_data(self, place: Place, parent_index: int | None) -> Node:
-        name, ports = place.value, (Descriptor.of(self._source.type(place.value)),)
+        name, port = place.value, Descriptor.of(self._source.type(place.value))
         attrs = {"index": place.at} | ({} if parent_index is None else {PARENT_INDEX: parent_index})
-        return Node("Data", ("",), (name,), attrs, name, GE_DOMAIN, origin=OpRecord(ports, ports))
+        return data_op(name, name, port, attrs)
 
     def _set_ports(
         self, name: str, inputs: tuple[Descriptor, ...], outputs: tuple[Descriptor, ...]
