@@ -2,7 +2,7 @@
 # environment on the PATH, after making it or bringing it up to date.
 
 use_environment() {
-    local root venv python wanted
+    local root venv python stamp
     root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
     venv=$root/.venv
     if [ ! -x "$venv/bin/pip" ]; then
@@ -12,11 +12,11 @@ use_environment() {
         [ -n "$python" ] || { echo "gearsweep needs Python 3.11 or later." >&2; exit 2; }
         "$python" -m venv "$venv"
     fi
-    wanted=$venv/installed${1:+-$1}-$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum | tr -d ' ')
-    if [ ! -e "$wanted" ]; then
+    stamp=$venv/installed-$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum | tr -d ' ')
+    if [ ! -e "$stamp${1:-}" ]; then
         echo "Installing into $venv" >&2
         "$venv/bin/pip" install --quiet --constraint "$root/constraints.txt" --editable "$root${1:+[$1]}"
-        touch "$wanted"
+        touch "$stamp" "$stamp${1:-}"
     fi
     export PATH=$venv/bin:$PATH
 }
