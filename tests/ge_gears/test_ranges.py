@@ -2,7 +2,7 @@ import pytest
 
 import gearsweep
 from ge.building import entries
-from ge_gears.nets import Converted, Net
+from ge_gears.nets import Converted, Net, normal
 from gearsweep_workers.ge.descriptors import int_rows
 from gearsweep_workers.ge.records import all_ops, op_record
 
@@ -35,3 +35,15 @@ def test_an_input_gets_its_ranges_and_stale_ones_go(asked, shape, ranges, emit, 
     assert [port.shape_range for port in (*ops["relu0"].inputs, *ops["relu0"].outputs)] == [(), ()]
     listed = gearsweep.inspect(result.folder / result.gears[0].path)["shape_ranges"]
     assert listed == {"x": list(map(list, ranges)), "y": [[1, 2]]}
+
+
+@pytest.mark.parametrize("layout", ["onnx", "nhwc", "ascend"])
+def test_open_dims_can_be_stored_in_another_order(layout, tmp_path):
+    net = Net()
+    x, w = net.data("x", [1, 3, -1, -1], "NCHW"), net.const(normal(4, 3, 1, 1), "NCHW")
+    net.returns(net("Conv2D", x, w, layout="NCHW", strides=[1] * 4, pads=[0] * 4))
+    result = Converted(net, tmp_path, input_shape="x:1,3,2~5,6~9", layout=layout, io_layout="NHWC")
+    assert result.verdicts == ["passed"]
+    (port,) = op_record(all_ops(result.read().graph)[0]).outputs
+    assert (port.shape, port.shape_range) == ((1, -1, -1, 3), ((1, 1), (2, 5), (6, 9), (3, 3)))
+    assert port.origin_shape_range == ((1, 1), (3, 3), (2, 5), (6, 9))

@@ -71,18 +71,31 @@ def layout_of(port: Descriptor, rank: int) -> Layout:
 def stored_shape(port: Descriptor, shape: Shape | None) -> Shape | None:
     if not is_converted(port):
         return shape
-    dims = _static(Type(shape=shape), port)
-    return storage_shape(dims, layout_of(port, len(dims)))
+    shape = _ranked(shape)
+    layout = layout_of(port, len(shape))
+    if layout.is_permutation:
+        return arranged(shape, layout.order, 1)
+    return storage_shape(_static(shape), layout)
 
 
-def _static(value: Type, port: Descriptor) -> Dims:
-    if not value.is_static:
-        raise Unsupported(f"a tensor that is stored as {port.format} needs a static shape")
+def _ranked(shape: Shape | None) -> Shape:
+    if shape is None:
+        raise Unsupported("a tensor of unknown rank cannot be stored in another format")
+    return shape
+
+
+def _static(shape: Shape | None) -> Dims:
+    if not (value := Type(shape=shape)).is_static:
+        raise Unsupported(f"a tensor that is stored in blocks needs sizes, not {shape_text(shape)}")
     return value.dims
 
 
-def convert(graph: Specialiser, value: str, dims: Dims, source: Layout, target: Layout) -> str:
-    """Add the nodes that take a tensor, whose origin shape is `dims`, to another layout."""
+def convert(graph: Specialiser, value: str, shape: Shape, source: Layout, target: Layout) -> str:
+    """Add the nodes that take a tensor, of the given origin shape, to another layout."""
+    if source.is_permutation and target.is_permutation and not Type(shape=shape).is_static:
+        perm = [source.order.index(axis) for axis in target.order]
+        return graph.resolve(graph.op("Transpose", value, perm=perm))
+    dims = _static(shape)
     if graph.types[value].shape != (needed := storage_shape(dims, source)):
         raise InvalidGear(
             f"it stores {shape_text(dims)} as {shape_text(graph.types[value].shape)} "
@@ -102,15 +115,15 @@ def convert(graph: Specialiser, value: str, dims: Dims, source: Layout, target: 
 def pack(graph: Specialiser, value: str, port: Descriptor) -> str:
     if not is_converted(port):
         return value
-    dims = _static(graph.types[value], port)
-    return convert(graph, value, dims, as_is(len(dims)), layout_of(port, len(dims)))
+    shape = _ranked(graph.types[value].shape)
+    return convert(graph, value, shape, as_is(len(shape)), layout_of(port, len(shape)))
 
 
 def unpack(graph: Specialiser, value: str, shape: Shape | None, port: Descriptor) -> str:
     if not is_converted(port):
         return value
-    dims = _static(Type(shape=shape), port)
-    return convert(graph, value, dims, layout_of(port, len(dims)), as_is(len(dims)))
+    shape = _ranked(shape)
+    return convert(graph, value, shape, layout_of(port, len(shape)), as_is(len(shape)))
 
 
 def unpacked(tensor: Tensor, origin: Type, port: Descriptor) -> Tensor:
@@ -119,7 +132,7 @@ def unpacked(tensor: Tensor, origin: Type, port: Descriptor) -> Tensor:
         return Tensor(tensor.dtype, origin.dims if origin.is_static else tensor.shape, None)
     if not is_converted(port):
         return tensor.reshaped(origin.dims) if origin.nbytes == tensor.nbytes else tensor
-    dims = _static(origin, port)
+    dims = _static(origin.shape)
     layout = layout_of(port, len(dims))
     if storage_shape(dims, layout) != tensor.shape:
         raise Unsupported(f"{tensor.type} is not how {port.format} stores {shape_text(dims)}")

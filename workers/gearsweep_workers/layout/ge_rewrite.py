@@ -208,9 +208,15 @@ class _Rewriter:
         port = port.retyped(value_type)
         dims = port.origin_shape or ()
         shape = storage_shape(dims, layout) if layout.tiling else arranged(dims, layout.order, 1)
-        origin_format = Format(formats.origin)
+        origin_format, ranges = Format(formats.origin), port.origin_shape_range
+        keeps_ranges = len(ranges) == len(dims) and not layout.tiling
+        ranges = arranged(ranges, layout.order, (1, 1)) if keeps_ranges else ()
         return replace(
-            port, format=formats.storage, shape=shape, origin_format=origin_format, shape_range=()
+            port,
+            format=formats.storage,
+            shape=shape,
+            origin_format=origin_format,
+            shape_range=ranges,
         )
 
     def _read(self, place: Place, port: Descriptor) -> str:

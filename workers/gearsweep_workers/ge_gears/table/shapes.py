@@ -132,7 +132,7 @@ def _trans_data(call: Call) -> str:
     source, target = record.inputs[0], record.outputs[0]
     if not (storage.is_converted(source) or storage.is_converted(target)):
         return _between_origins(call, call["src_format"], call["dst_format"])
-    dims = call.dims(value)
+    dims = call.shape(value)
     if len({port.origin_format.name for port in (source, target)} - {ND}) > 1:
         raise Unsupported("it changes both the origin format and the storage format")
     before, after = (
