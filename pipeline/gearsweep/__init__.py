@@ -9,19 +9,19 @@ if TYPE_CHECKING:
     from gearsweep.api import convert, run
     from gearsweep.changes.compare import diff
     from gearsweep.errors import UsageError
-    from gearsweep.models import inspect
-    from gearsweep.tables import Sweep, load
+    from gearsweep.inspection import inspect
+    from gearsweep.results.tables import Sweep, load
 
 __all__ = ["Sweep", "UsageError", "__version__", "convert", "diff", "inspect", "load", "run"]
 
 # Each is imported when it is first used, so that `gearsweep --help` waits for none of them.
 _EXPORTS = {
-    "Sweep": "tables",
+    "Sweep": "results.tables",
     "UsageError": "errors",
     "convert": "api",
     "diff": "changes.compare",
-    "inspect": "models",
-    "load": "tables",
+    "inspect": "inspection",
+    "load": "results.tables",
     "run": "api",
 }
 

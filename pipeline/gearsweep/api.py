@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from gearsweep.errors import UsageError
 from gearsweep.locations import PathLike
-from gearsweep.planning import make_order
+from gearsweep.planning.order import make_order
 from gearsweep.progress import Progress
 
 if TYPE_CHECKING:
-    from gearsweep.tables import Sweep
+    from gearsweep.results.tables import Sweep
 
 
 def run(
@@ -29,7 +29,7 @@ def run(
     The options are the config's keys, and override its top level. A model's failure is a row;
     wrong settings raise UsageError. Calling it again does only what is missing or has changed.
     """
-    from gearsweep.local_pool import LocalPool
+    from gearsweep.scheduling.local_pool import LocalPool
 
     shown = Progress(progress)
     groups = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from gearsweep.text import printable
+from gearsweep.display import printable
 from gearsweep_workers.jobs.job import Report
 from gearsweep_workers.rows import Status, Verdict
 
 if TYPE_CHECKING:
-    from gearsweep.tables import Sweep
+    from gearsweep.results.tables import Sweep
 
 _MOST_CAUSES = 5
 
@@ -71,7 +71,7 @@ class Progress:
 
 
 def _causes(sweep: Sweep) -> list[str]:
-    from gearsweep.failures import failure_groups
+    from gearsweep.results.failures import failure_groups
 
     groups = failure_groups(sweep)
     lines = [f"  {len(g.models)} x {g.kind}: {g.example}" for g in groups[:_MOST_CAUSES]]

@@ -8,13 +8,13 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gearsweep import lock, tables
 from gearsweep.errors import UsageError, warn
-from gearsweep.ledger import Ledger
-from gearsweep.planning import Order, matches_any, unmatched
+from gearsweep.planning.order import Order, matches_any, unmatched
 from gearsweep.progress import Progress
-from gearsweep.results import check_dims, tabulate
-from gearsweep.tables import Sweep
+from gearsweep.results import lock, tables
+from gearsweep.results.ledger import Ledger
+from gearsweep.results.tables import Sweep
+from gearsweep.results.tabulate import check_dims, tabulate
 from gearsweep_workers import stores
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.job import Job, Receipt, Report
@@ -23,7 +23,7 @@ from gearsweep_workers.jobs.settings import matches
 from gearsweep_workers.jobs.worker import InProcess, Worker
 
 if TYPE_CHECKING:
-    from gearsweep.local_pool import LocalPool
+    from gearsweep.scheduling.local_pool import LocalPool
 
 _Reports = Generator[Report, None, None]
 
@@ -131,7 +131,7 @@ class Run(_Sweeper):
         return is_asked_for and not stores.stat(receipt.source)
 
     def execute(self, jobs: Sequence[Job], token: str) -> _Reports:
-        from gearsweep.scheduler import Scheduler
+        from gearsweep.scheduling.scheduler import Scheduler
 
         return Scheduler(self.order, jobs, token, self._pool).reports()
 

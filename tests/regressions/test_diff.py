@@ -4,7 +4,7 @@ import random
 import pytest
 
 import gearsweep
-from gearsweep.tables import write_results
+from gearsweep.results.tables import write_results
 from gearsweep_workers.errors import ErrorKind
 from gearsweep_workers.rows import Fingerprint, Port, Verdict
 from sweep_rows import failure, gear, model

@@ -5,9 +5,9 @@ import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
-from gearsweep.cli import commands
-from gearsweep.tables import write_results
-from gearsweep.text import printable
+from gearsweep.cli.commands import commands
+from gearsweep.display import printable
+from gearsweep.results.tables import write_results
 from sweep_rows import AWKWARD_TEXT, failure, gear, model
 
 

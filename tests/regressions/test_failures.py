@@ -1,7 +1,7 @@
 import pytest
 
-from gearsweep.failures import cause_of, failure_groups
-from gearsweep.tables import write_results
+from gearsweep.results.failures import cause_of, failure_groups
+from gearsweep.results.tables import write_results
 from sweep_rows import failure, gear, model
 
 

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
 
-from gearsweep.cli import commands
-from gearsweep.tables import write_results
+from gearsweep.cli.commands import commands
+from gearsweep.results.tables import write_results
 from gearsweep_workers.rows import Port
 from sweep_rows import AWKWARD_TEXT, failure, gear, model
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gearsweep import sweeps
-from gearsweep.local_pool import LocalPool
+from gearsweep.scheduling.local_pool import LocalPool
 
 
 @pytest.fixture(autouse=True)

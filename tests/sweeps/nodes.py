@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from gearsweep.ray_head import start_node
+from gearsweep.scheduling.ray_head import start_node
 
 if __name__ == "__main__":
     home, resources, *head = sys.argv[1:]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gearsweep
-from gearsweep.config import load_config
+from gearsweep.planning.config import load_config
 from gearsweep_workers.runtime import Session
 from sweeps.zoos import (
     assert_nothing_is_left,

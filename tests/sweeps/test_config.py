@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 import gearsweep
-from gearsweep.config import load_config, parse_size
+from gearsweep.planning.config import load_config, parse_size
 from gearsweep.toml_text import toml_value
 from sweeps.zoos import batches, by_model, invoke, make_zoo, write
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import gearsweep
-from gearsweep.backlog import Backlog, estimate_memory
+from gearsweep.scheduling.backlog import Backlog, estimate_memory
 from gearsweep_workers.jobs.job import Job
 from gearsweep_workers.jobs.settings import Settings
 from gearsweep_workers.options import ModelOptions

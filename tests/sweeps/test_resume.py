@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import gearsweep
-from gearsweep import planning, sweeps
+from gearsweep import sweeps
+from gearsweep.planning import order
 from gearsweep_workers import stores
 from gearsweep_workers.jobs.output import Output
 from sweeps.zoos import (
@@ -97,7 +98,7 @@ def test_settings_and_versions_are_part_of_the_key(sweep, monkeypatch):
     second = sweep(models=[{"match": "a.onnx", "dynamic_batch_size": "3"}])
     assert redone(first, second) == {"a.onnx"}
     assert batches(second, "a.onnx") == [3]
-    monkeypatch.setattr(planning, "versions", lambda: {"onnx": "99"})
+    monkeypatch.setattr(order, "versions", lambda: {"onnx": "99"})
     assert redone(second, sweep()) == NAMES
 
 

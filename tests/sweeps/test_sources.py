@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import gearsweep
-from gearsweep.discovery import discover
+from gearsweep.planning.discovery import discover
 from sweeps.zoos import (
     batches,
     by_model,

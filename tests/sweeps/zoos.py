@@ -12,7 +12,7 @@ import psutil
 from click.testing import CliRunner
 
 import gearsweep
-from gearsweep.cli import commands
+from gearsweep.cli.commands import commands
 
 LONG = os.environ.get("GEARSWEEP_LONG_TESTS") == "1"
 _MEASUREMENTS = ("seconds", "started", "worker", "peak_memory_bytes")

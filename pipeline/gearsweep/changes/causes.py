@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 
 from gearsweep.changes.records import ModelRecord
-from gearsweep.tables import Sweep
+from gearsweep.results.tables import Sweep
 
 NO_CAUSE = "same model, settings and libraries"
 _COMPILED_WITH = {"library": ("compiler_version",), "settings": ("soc", "precision_mode")}

@@ -18,7 +18,7 @@ from gearsweep.changes.records import (
     model_records,
     pair_gears,
 )
-from gearsweep.tables import Sweep, load
+from gearsweep.results.tables import Sweep, load
 from gearsweep_workers.rows import Status, Verdict
 
 SCHEMA = pa.schema(

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gearsweep.tables import Sweep
+from gearsweep.results.tables import Sweep
 
 
 class Drift(NamedTuple):

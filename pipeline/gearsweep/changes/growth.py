@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gearsweep.changes.kinds import Thresholds
 from gearsweep.changes.records import GearRecord, ModelRecord
-from gearsweep.text import bytes_text
+from gearsweep.display import bytes_text
 
 
 class Measure(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gearsweep.columns import rows
-from gearsweep.tables import Sweep
+from gearsweep.results.flat_rows import rows
+from gearsweep.results.tables import Sweep
 
 _MOST_SHOWN = 6
 

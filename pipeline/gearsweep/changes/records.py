@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from gearsweep.columns import ports_text, rows
-from gearsweep.tables import Sweep
+from gearsweep.results.flat_rows import ports_text, rows
+from gearsweep.results.tables import Sweep
 
 
 class ModelRecord(NamedTuple):

@@ -11,9 +11,9 @@ import click
 
 from gearsweep.changes.causes import changed_libraries, libraries_text
 from gearsweep.changes.kinds import Change
-from gearsweep.columns import rows
-from gearsweep.tables import Sweep
-from gearsweep.text import counted, printable, shortened
+from gearsweep.display import counted, printable, shortened
+from gearsweep.results.flat_rows import rows
+from gearsweep.results.tables import Sweep
 from gearsweep_workers.rows import Status
 
 _MARKDOWN_LIMIT = 60_000  # GitHub refuses a comment of more than 65,536 characters.

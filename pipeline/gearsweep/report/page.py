@@ -13,9 +13,9 @@ import pyarrow as pa
 from gearsweep.changes.causes import libraries_text
 from gearsweep.changes.compare import compare
 from gearsweep.changes.kinds import Thresholds
-from gearsweep.columns import ports_text, rows
-from gearsweep.failures import failure_groups
-from gearsweep.tables import Sweep
+from gearsweep.results.failures import failure_groups
+from gearsweep.results.flat_rows import ports_text, rows
+from gearsweep.results.tables import Sweep
 from gearsweep_workers import stores
 
 _SCRIPTS = ("elements.js", "charts.js", "models.js", "page.js")

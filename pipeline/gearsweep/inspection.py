@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from gearsweep.discovery import Found, discover
+from gearsweep.display import printable
 from gearsweep.errors import UsageError
 from gearsweep.locations import PathLike
-from gearsweep.text import printable
+from gearsweep.planning.discovery import Found, discover
 from gearsweep.toml_text import toml_value
 from gearsweep_workers.dtypes import Type
 from gearsweep_workers.errors import ModelError

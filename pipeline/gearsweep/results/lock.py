@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gearsweep.errors import UsageError
-from gearsweep.tables import ROWS, load
+from gearsweep.results.tables import ROWS, load
 from gearsweep_workers import stores
 from gearsweep_workers.jobs.output import MODELS, Output
 

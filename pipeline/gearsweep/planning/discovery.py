@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gearsweep.config import blaming
 from gearsweep.errors import UsageError
 from gearsweep.locations import PathLike, locate
-from gearsweep.manifests import is_manifest, read_manifest
+from gearsweep.planning.config import blaming
+from gearsweep.planning.manifests import is_manifest, read_manifest
 from gearsweep_workers import stores
 from gearsweep_workers.formats import HEAD_BYTES, is_model
 from gearsweep_workers.jobs.names import is_archive, is_hidden, is_packed, readable

@@ -13,10 +13,10 @@ import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gearsweep.backlog import Shard
 from gearsweep.errors import ClusterLost, UsageError
-from gearsweep.ray_head import start_node
-from gearsweep.ray_worker import skip_optional_serializers
+from gearsweep.scheduling.backlog import Shard
+from gearsweep.scheduling.ray_head import start_node
+from gearsweep.scheduling.ray_worker import skip_optional_serializers
 from gearsweep_workers.errors import ModelError
 from gearsweep_workers.jobs import tasks
 from gearsweep_workers.jobs.faults import Crashed, MachineOutOfMemory

@@ -10,8 +10,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from gearsweep.config import MODEL_KEYS, blaming, read_layer
 from gearsweep.errors import warn
+from gearsweep.planning.config import MODEL_KEYS, blaming, read_layer
 from gearsweep_workers import stores
 from gearsweep_workers.jobs.settings import Layer
 
@@ -96,7 +96,7 @@ def _csv_row(header: list[str], cells: list[str], number: int) -> dict[str, str]
 
 
 def _parquet_rows(location: str) -> Iterator[_Row]:
-    from gearsweep.tables import read_parquet
+    from gearsweep.results.tables import read_parquet
 
     table = read_parquet(location)
     table = table.rename_columns(_header(table.column_names))

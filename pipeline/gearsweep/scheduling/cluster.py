@@ -13,8 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gearsweep.backlog import Shard
 from gearsweep.errors import ClusterLost
+from gearsweep.scheduling.backlog import Shard
 from gearsweep_workers.errors import ModelError
 from gearsweep_workers.jobs.job import Needs, Plan
 from gearsweep_workers.jobs.sandbox import Sandbox
@@ -23,7 +23,7 @@ from gearsweep_workers.jobs.tasks import Outcome
 from gearsweep_workers.jobs.worker import Caller, InProcess
 
 if TYPE_CHECKING:
-    from gearsweep.ray_pool import RayPool
+    from gearsweep.scheduling.ray_pool import RayPool
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ _pools: dict[str, RayPool] = {}
 
 
 def _open(token: str, *session: Any) -> int:
-    from gearsweep.ray_pool import RayPool
+    from gearsweep.scheduling.ray_pool import RayPool
 
     _pools[token] = RayPool(*session)
     return _pools[token].slots

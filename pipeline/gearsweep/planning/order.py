@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
-from gearsweep.config import Config, check_settings, load_config
-from gearsweep.discovery import Found, discover
 from gearsweep.errors import UsageError
 from gearsweep.locations import PathLike, locate
+from gearsweep.planning.config import Config, check_settings, load_config
+from gearsweep.planning.discovery import Found, discover
 from gearsweep_workers import stores
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.job import Job, Plan

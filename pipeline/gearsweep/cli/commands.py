@@ -13,14 +13,14 @@ from typing import Any, NoReturn
 import click
 
 import gearsweep
+from gearsweep.cli.flags import as_options, model_flags
+from gearsweep.display import printable
 from gearsweep.errors import UsageError
-from gearsweep.flags import as_options, model_flags
-from gearsweep.text import printable
 from gearsweep_workers.errors import ModelError
 
 LAZY_COMMANDS = {
-    "diff": "gearsweep.regression_commands:diff_command",
-    "report": "gearsweep.regression_commands:report_command",
+    "diff": "gearsweep.cli.regression_commands:diff_command",
+    "report": "gearsweep.cli.regression_commands:report_command",
 }
 """Commands that are defined beside their features, as `module:attribute`."""
 
@@ -83,7 +83,7 @@ def convert(model: str, **flags: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print everything, as a JSON object.")
 def inspect(model: str, as_json: bool) -> None:
     """Show a model's format, inputs, outputs, gears and operators."""
-    from gearsweep.description import describe
+    from gearsweep.cli.description import describe
 
     facts = gearsweep.inspect(model)
     click.echo(json.dumps(facts, indent=2) if as_json else describe(facts))
@@ -93,7 +93,7 @@ def inspect(model: str, as_json: bool) -> None:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 def init(sources: tuple[str, ...]) -> None:
     """Print a starting config that lists each model's open dims."""
-    from gearsweep.models import starting_config
+    from gearsweep.inspection import starting_config
 
     for text in starting_config(sources):
         click.echo(text, nl=False)

@@ -4,7 +4,7 @@ import queue
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from gearsweep.backlog import Shard
+from gearsweep.scheduling.backlog import Shard
 from gearsweep_workers.jobs.job import Plan
 from gearsweep_workers.jobs.tasks import Outcome, model_sandbox, run_shard
 

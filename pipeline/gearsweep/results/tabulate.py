@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from gearsweep import tables
 from gearsweep.errors import UsageError
-from gearsweep.ledger import Ledger
-from gearsweep.planning import Order
-from gearsweep.reproduce import reproduce_command
+from gearsweep.planning.order import Order
+from gearsweep.results import tables
+from gearsweep.results.ledger import Ledger
+from gearsweep.results.reproduce import reproduce_command
 from gearsweep_workers.errors import ErrorKind, InvalidGear
 from gearsweep_workers.gears.request import check_dim_names
 from gearsweep_workers.jobs.job import Job

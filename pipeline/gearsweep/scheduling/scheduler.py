@@ -9,11 +9,11 @@ import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
-from gearsweep.backlog import Backlog, Shard
-from gearsweep.cluster import Cluster, is_local
 from gearsweep.errors import ClusterLost, UsageError, warn
-from gearsweep.local_pool import LocalPool
-from gearsweep.planning import Order
+from gearsweep.planning.order import Order
+from gearsweep.scheduling.backlog import Backlog, Shard
+from gearsweep.scheduling.cluster import Cluster, is_local
+from gearsweep.scheduling.local_pool import LocalPool
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.faults import Crashed
 from gearsweep_workers.jobs.job import Job, Needs, Report

@@ -66,7 +66,7 @@ def diff_command(
     """Say what changed between two sweeps. Exits 1 on a regression."""
     from gearsweep.changes import render
     from gearsweep.changes.compare import compare
-    from gearsweep.tables import load
+    from gearsweep.results.tables import load
 
     targets = {render.as_json: _STDOUT if json_ else None}
     targets |= {render.as_markdown: markdown, render.as_junit: junit}
@@ -89,7 +89,7 @@ def diff_command(
 def report_command(folder: str, baseline: str | None, thresholds: Thresholds) -> None:
     """Write DIR/report.html, a page that needs no network."""
     from gearsweep.report import write_report
-    from gearsweep.tables import load
+    from gearsweep.results.tables import load
 
     sweep, old = load(folder), None if baseline is None else load(baseline)
     try:

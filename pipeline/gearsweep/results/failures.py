@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import PurePosixPath
 
-from gearsweep.columns import rows
-from gearsweep.tables import Sweep
+from gearsweep.results.flat_rows import rows
+from gearsweep.results.tables import Sweep
 from gearsweep_workers.rows import Status
 
 _LONGEST_CAUSE = 400

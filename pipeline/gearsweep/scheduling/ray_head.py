@@ -13,7 +13,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._raylet import persist_port  # type: ignore[attr-defined]
 
-from gearsweep import ray_worker
+from gearsweep.scheduling import ray_worker
 
 _LEAST_OBJECT_STORE_BYTES = 80 << 20
 _AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")

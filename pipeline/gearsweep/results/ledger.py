@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.json
 
-from gearsweep.tables import arrow_type, read_parquet, reader_of, write_parquet
+from gearsweep.results.tables import arrow_type, read_parquet, reader_of, write_parquet
 from gearsweep_workers import stores
 from gearsweep_workers.errors import ErrorKind
 from gearsweep_workers.jobs.job import Entry, Job, Plan, Receipt, State

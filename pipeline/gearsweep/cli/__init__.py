@@ -1,0 +1,5 @@
+"""The `gearsweep` command."""
+
+from gearsweep.cli.commands import main
+
+__all__ = ["main"]
