@@ -1,5 +1,11 @@
 """Made-up rows, for testing what reads a sweep's tables."""
 
+from dataclasses import asdict
+
+import pyarrow as pa
+
+from gearsweep.locations import locate
+from gearsweep.results import tables
 from gearsweep_workers.errors import ErrorKind
 from gearsweep_workers.rows import (
     Fingerprint,
@@ -13,6 +19,14 @@ from gearsweep_workers.rows import (
 )
 
 AWKWARD_TEXT = "</script><b id=bold>*a*|`b`\\| [c](d) &amp; ]]> \x1b[2J\x00\n$e ü"
+
+
+def write_results(folder, results, settings=None, versions=None):
+    rows = pa.array(map(asdict, results), tables.arrow_type(ModelResult))
+    facts = {"settings": settings or {}, "versions": versions or {}}
+    sweep = tables.Sweep(locate(folder), **tables.split(rows), **facts)
+    tables.save(sweep)
+    return sweep
 
 
 def gear(batch, sketch=(1.0, 2.0), **columns):

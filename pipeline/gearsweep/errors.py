@@ -7,6 +7,10 @@ class UsageError(ValueError):
     """The arguments, the settings or the surroundings are wrong. The message says what to mend."""
 
 
+class LaterFormat(UsageError):
+    """The folder was written in a format that only a later release reads."""
+
+
 class ClusterLost(Exception):
     """Ray did not start, or has stopped answering."""
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from gearsweep.display import printable
 from gearsweep_workers.jobs.job import Report
@@ -36,7 +37,7 @@ class Progress:
                 bar.update(bar.task_ids[0], completed=done)
             if self._is_shown and report.news and (report.failed or not bar):
                 line = f"[{done}/{total}] {report.name}: {report.news}"
-                print(printable(line), file=sys.stderr)
+                _say(sys.stderr, line)
 
         with ExitStack() as stack:
             if self._is_shown and total > 1 and sys.stderr.isatty():
@@ -67,7 +68,16 @@ class Progress:
             lines += _causes(sweep)
         ending = "Wrote" if sweep.complete else "Stopped early; run again to go on. Wrote"
         lines.append(f"{ending} {sweep.location} in {time.monotonic() - self._start:.1f} s")
-        print("\n".join(map(printable, lines)))
+        _say(sys.stdout, *lines)
+
+
+def _say(stream: TextIO, *lines: str) -> None:
+    """Print, unless the reader has gone, as `| head` does: the sweep must not end with it."""
+    try:
+        print("\n".join(map(printable, lines)), file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _causes(sweep: Sweep) -> list[str]:

@@ -18,6 +18,7 @@ from gearsweep.results.tabulate import check_dims, tabulate
 from gearsweep_workers import stores
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.job import Job, Receipt, Report
+from gearsweep_workers.jobs.names import readable
 from gearsweep_workers.jobs.scratch import remove_abandoned
 from gearsweep_workers.jobs.settings import matches
 from gearsweep_workers.jobs.worker import InProcess, Worker
@@ -106,7 +107,7 @@ class Run(_Sweeper):
     def __init__(self, order: Order, progress: Progress, pool: "LocalPool") -> None:
         super().__init__(order, progress)
         self._pool = pool
-        self._sources = {job.source for job in order.jobs}
+        self._sources = {readable(job.source) for job in order.jobs}
         self._has_archives = any(job.rules for job in order.jobs)
 
     def sweep(self) -> Sweep:
@@ -126,7 +127,7 @@ class Run(_Sweeper):
             return True
         is_asked_for = any(
             matches(receipt.source, source) or receipt.source.startswith(f"{source}/")
-            for source in self.order.sources
+            for source in map(readable, self.order.sources)
         )
         return is_asked_for and not stores.stat(receipt.source)
 
@@ -152,6 +153,10 @@ class Conversion(_Sweeper):
             yield from worker.run(replace(job, is_alone=True))
 
     def conclude(self, sweep: Sweep) -> None:
+        if stores.stat(f"{sweep.location}/report.html"):  # A page must not outlive its tables.
+            from gearsweep.report import write_report
+
+            write_report(sweep)
         # A zoo's config serves for any one of its models, so most blocks rightly match nothing.
         names, config = [*self.names, *sweep.models["model"].to_pylist()], self.order.config
         if config.blocks and not matches_any(config, names):

@@ -4,10 +4,9 @@ import random
 import pytest
 
 import gearsweep
-from gearsweep.results.tables import write_results
 from gearsweep_workers.errors import ErrorKind
 from gearsweep_workers.rows import Fingerprint, Port, Verdict
-from sweep_rows import failure, gear, model
+from sweep_rows import failure, gear, model, write_results
 
 CRASH = failure("the worker died", ErrorKind.CRASH)
 UNVERIFIED = {"sketch": (), "verification": Verdict.SKIPPED}

@@ -7,8 +7,7 @@ from markdown_it import MarkdownIt
 
 from gearsweep.cli.commands import commands
 from gearsweep.display import printable
-from gearsweep.results.tables import write_results
-from sweep_rows import AWKWARD_TEXT, failure, gear, model
+from sweep_rows import AWKWARD_TEXT, failure, gear, model, write_results
 
 
 @pytest.fixture

@@ -1,8 +1,7 @@
 import pytest
 
 from gearsweep.results.failures import cause_of, failure_groups
-from gearsweep.results.tables import write_results
-from sweep_rows import failure, gear, model
+from sweep_rows import failure, gear, model, write_results
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
 
 from gearsweep.cli.commands import commands
-from gearsweep.results.tables import write_results
 from gearsweep_workers.rows import Port
-from sweep_rows import AWKWARD_TEXT, failure, gear, model
+from sweep_rows import AWKWARD_TEXT, failure, gear, model, write_results
 
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
 

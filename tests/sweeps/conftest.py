@@ -9,8 +9,9 @@ from gearsweep.scheduling.local_pool import LocalPool
 
 
 @pytest.fixture(autouse=True)
-def own_temporary_folder(monkeypatch):
+def own_temporary_folder(monkeypatch, tmp_path_factory):
     """Lets a test see what it left behind. The path is short, as Ray's sockets need."""
+    tmp_path_factory.getbasetemp()  # Else pytest would make its own folder inside this one.
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import gearsweep
-from sweeps.zoos import batches, by_model, invoke, make_zoo, model_bytes, write
+from sweeps.zoos import batches, by_model, invoke, make_zoo, model_bytes, start, write
 
 
 def imported_by(*arguments):
@@ -87,6 +87,21 @@ def test_a_terminal_gets_a_bar_and_names_stay_text(tmp_path, out):
     assert b"Sweeping" in screen
     assert b"[bold]" in screen
     assert b"\x1b]0;" not in screen
+
+
+def test_a_sweep_outlasts_the_reader_of_its_progress(tmp_path, out):
+    zoo = make_zoo(tmp_path / "zoo", "a.onnx", "b.onnx", "c.onnx")
+    with start("run", zoo, "--out", out, "--no-verify", "--workers", 1) as driver:
+        driver.stdout.close()
+    assert (driver.returncode, len(gearsweep.load(out).models)) == (0, 3)
+
+
+def test_names_that_the_terminal_cannot_show_do_no_harm(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    model = write(tmp_path / "é模型.onnx", model_bytes())
+    driver = start("convert", model, "--out", tmp_path / "模型", "--no-verify", errors="replace")
+    assert "\\u6a21\\u578b in" in driver.communicate()[0]
+    assert 'match = "é模型.onnx"' in start("init", model, encoding="utf-8").communicate()[0]
 
 
 def test_the_demo_runs_on_ray_beside_a_users_own_modules(tmp_path):

@@ -2,6 +2,7 @@ import random
 import shlex
 import tomllib
 
+import numpy as np
 import pytest
 
 import gearsweep
@@ -101,6 +102,21 @@ def test_the_reproduce_command_gives_the_same_failure(tmp_path, out, monkeypatch
     [again] = gearsweep.load("gearsweep-repro").models.to_pylist()
     for column in ("error_kind", "error", "settings_hash", "content_hash"):
         assert again[column] == row[column] is not None
+
+
+def test_the_reproduce_command_leaves_out_other_models_dims(tmp_path, out):
+    text = '<ir_version: 10, opset_import: ["": 18]> g (float[n] x) => (float[n] y) {y = Neg(x)}'
+    zoo = make_zoo(tmp_path / "zoo", "a.onnx")
+    write(zoo / "b.onnxtxt", text)
+    sweep = gearsweep.run(zoo, out=out, dim={"batch": [1], "n": [2]}, input_shape="z:1")
+    command = shlex.split(by_model(sweep, "reproduce")["a.onnx"])
+    assert invoke(*command[1:], "--out", tmp_path / "again").exit_code == 1
+
+
+def test_options_may_be_ranges_and_numpy_values():
+    wanted = load_config(None, {"dim": {"a": [1, 2], "b": [3]}, "workers": 2})
+    given = {"dim": {"a": range(1, 3), "b": np.array([3])}, "workers": np.int64(2)}
+    assert load_config(None, given) == wanted
 
 
 def test_a_quoted_session_option_is_the_dotted_one():

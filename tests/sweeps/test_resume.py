@@ -1,12 +1,15 @@
 import itertools
+import json
+import math
 import os
 import random
+import re
 import shutil
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
-import pyarrow.parquet as pq
 import pytest
 
 import gearsweep
@@ -140,21 +143,30 @@ def test_gears_outlive_a_source_that_the_next_sweep_does_not_ask_for(zoo, out, s
     ]
 
 
-def test_a_sweep_without_a_later_column_still_loads(out, sweep):
+def test_a_report_follows_the_tables_that_convert_rewrites(zoo, out, sweep):
     sweep()
-    pq.write_table(
-        pq.read_table(out / "gears.parquet").drop_columns(["flops"]), out / "gears.parquet"
-    )
-    assert gearsweep.load(out).gears["flops"].null_count == 6
+    gearsweep.convert(zoo / "a.onnx", out)
+    assert "sub/c.onnx" not in (out / "report.html").read_text()
 
 
-def test_a_second_sweep_is_refused_and_ctrl_c_keeps_the_finished_rows(tmp_path, out, attempts):
+def test_infinities_reach_the_tables_and_leave_the_report_readable(out, sweep):
+    gears = sweep(tolerance=math.inf, timeout=math.inf).gears.to_pylist()
+    assert [gear["fingerprints"][0]["tolerance"] for gear in gears] == [math.inf] * 6
+    data = re.search(r'"application/json"[^>]*>(.*?)</script>', (out / "report.html").read_text())
+    assert json.loads(data[1], parse_constant=pytest.fail)["settings"]["timeout"] == "Infinity"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+def test_a_second_sweep_is_refused_and_ctrl_c_keeps_the_finished_rows(
+    tmp_path, out, attempts, stop
+):
     zoo = make_zoo(tmp_path / "zoo", "a.onnx", "b.onnx", "stall.onnx", "z.onnx")
-    driver = start("run", zoo, "--out", out, "--workers", 1, "--no-verify")
+    heed = partial(signal.signal, stop, signal.SIG_DFL)  # The tests may run under `nohup`.
+    driver = start("run", zoo, "--out", out, "--workers", 1, "--no-verify", preexec_fn=heed)
     wait_until(lambda: "stall.onnx" in attempts())
     with pytest.raises(gearsweep.UsageError, match=f"another sweep \\(process {driver.pid}"):
         gearsweep.run(zoo, out=out)
-    driver.send_signal(signal.SIGINT)
+    driver.send_signal(stop)
     assert "Stopped early" in driver.communicate(timeout=20)[0]
     assert driver.returncode == 130
     stopped = gearsweep.load(out)

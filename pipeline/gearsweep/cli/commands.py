@@ -1,7 +1,7 @@
 """The `gearsweep` command. Each subcommand imports what it needs when it runs."""
 
 import gc
-import importlib
+import io
 import json
 import os
 import signal
@@ -14,29 +14,17 @@ import click
 
 import gearsweep
 from gearsweep.cli.flags import as_options, model_flags
+from gearsweep.cli.regression_commands import diff_command, report_command
 from gearsweep.display import printable
 from gearsweep.errors import UsageError
 from gearsweep_workers.errors import ModelError
-
-LAZY_COMMANDS = {
-    "diff": "gearsweep.cli.regression_commands:diff_command",
-    "report": "gearsweep.cli.regression_commands:report_command",
-}
-"""Commands that are defined beside their features, as `module:attribute`."""
 
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*self.commands, *LAZY_COMMANDS]
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in LAZY_COMMANDS:
-            return super().get_command(ctx, cmd_name)
-        module, _, attribute = LAZY_COMMANDS[cmd_name].partition(":")
-        command: click.Command = getattr(importlib.import_module(module), attribute)
-        return command
+        return list(self.commands)  # As they are defined, not sorted.
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -93,10 +81,10 @@ def inspect(model: str, as_json: bool) -> None:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 def init(sources: tuple[str, ...]) -> None:
     """Print a starting config that lists each model's open dims."""
-    from gearsweep.inspection import starting_config
+    from gearsweep.starting_config import starting_config
 
     for text in starting_config(sources):
-        click.echo(text, nl=False)
+        click.echo(text.encode(), nl=False)  # TOML is UTF-8 in any locale.
 
 
 @commands.command()
@@ -113,6 +101,10 @@ def demo(out: Path) -> None:
     _exit_by(sweep)
 
 
+commands.add_command(diff_command)
+commands.add_command(report_command)
+
+
 def _exit_by(sweep: "gearsweep.Sweep") -> NoReturn:
     sys.exit(0 if sweep.ok else _FAILED)
 
@@ -120,6 +112,10 @@ def _exit_by(sweep: "gearsweep.Sweep") -> NoReturn:
 def main() -> None:
     # Schedulers stop a job with SIGTERM, which should keep the finished rows as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A closed terminal, bar under `nohup`.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin as NumPy loads.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     gc.set_threshold(100_000)  # Imports and graphs are many small objects with few cycles.

@@ -65,6 +65,7 @@ def load_config(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -
             top = read_layer(tomllib.loads(_read_text(Path(file))), folder, keys)
     given = {key: value for key, value in flags.items() if value is not None}
     with blaming("options"):
+        given = msgspec.to_builtins(given, enc_hook=_as_builtin)
         top = override(top, read_layer(given, Path(), keys))
     blocks: list[tuple[str, Layer]] = []
     for number, block in enumerate(top.pop("models", ()), 1):
@@ -86,8 +87,8 @@ def read_layer(data: Mapping[str, Any], folder: Path, keys: Mapping[str, Any]) -
             value = _as_flag(value)
         elif key == "memory" and isinstance(value, str):
             value = parse_size(value)
-        elif key == "layout" and isinstance(value, str | os.PathLike):
-            value = _read_target(os.fspath(value), folder)
+        elif key == "layout" and isinstance(value, str):
+            value = _read_target(value, folder)
         elif key == "dim" and isinstance(value, Mapping):
             value = {name: [v] if isinstance(v, int) else v for name, v in value.items()}
         _check_inner_keys(key, value, keys[key])
@@ -137,6 +138,20 @@ def blaming(place: str) -> Iterator[None]:
 
 def _read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig")
+
+
+def _as_builtin(value: Any) -> Any:
+    """Take what Python callers have at hand: paths, ranges, and NumPy's numbers and arrays."""
+    match value:
+        case os.PathLike():
+            return os.fspath(value)
+        case Mapping():
+            return dict(value)
+        case range():
+            return list(value)
+        case _ if hasattr(value, "tolist"):
+            return value.tolist()
+    raise ValueError(f"no setting takes a {type(value).__name__}")
 
 
 def _respelled(data: Mapping[str, Any]) -> dict[str, Any]:

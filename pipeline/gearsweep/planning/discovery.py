@@ -77,17 +77,17 @@ def _expand(location: str, output: str | None, alone: bool) -> tuple[str, list[F
         return location, _models_among(files_below)
     if Path(location).is_dir():
         return location, []
-    if magic := re.search(r"[*?\[]", location):
-        root = stores.parent(location[: magic.start()])
-        if not (matched := _matching(location, root, output)):
-            raise UsageError(f"nothing matches {location}")
-        return root, _models_among(matched)
     archive = location
     while archive.count("/") > 1:
         archive = stores.parent(archive)
         if is_archive(archive) and (stat := stores.stat(archive)):
             member = location[len(archive) + 1 :]
             return stores.parent(archive), [Found(archive, *stat, member=member)]
+    if magic := re.search(r"[*?\[]", location):
+        root = stores.parent(location[: magic.start()])
+        if not (matched := _matching(location, root, output)):
+            raise UsageError(f"nothing matches {location}")
+        return root, _models_among(matched)
     if Path(location).is_symlink():
         return stores.parent(location), _models_among({location: _NO_FILE})
     raise UsageError(f"there is no file or folder at {location}")
@@ -129,10 +129,15 @@ def _walk(
     for entry in entries:
         if is_hidden(entry.name) or (is_sweep and entry.name == MODELS):
             continue
-        if not entry.is_dir():
+        if not _is_folder(entry):
             yield entry.path, stores.stat(entry.path) or _NO_FILE
         elif entry.name != "lost+found":
             yield from _walk(entry.path, output, (*above, real))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # `is_dir` raises for a link that leads round in a circle, or to where we may not look.
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
 
 
 def _matching(pattern: str, root: str, output: str | None) -> dict[str, FileStat]:

@@ -16,7 +16,7 @@ from gearsweep.planning.discovery import Found, discover
 from gearsweep_workers import stores
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.job import Job, Plan
-from gearsweep_workers.jobs.names import is_archive
+from gearsweep_workers.jobs.names import is_archive, readable
 from gearsweep_workers.jobs.output import Output
 from gearsweep_workers.jobs.settings import Rules, merge
 from gearsweep_workers.jobs.versions import versions
@@ -46,6 +46,8 @@ def make_order(
     if not os.fspath(out):
         raise UsageError("--out is empty: name a folder")
     config, output = load_config(file, options), locate(out)
+    if readable(output) != output:
+        raise UsageError(f"{readable(output)} is not UTF-8, as ONNX needs: choose another --out")
     # `ray job submit` names its cluster in the environment.
     config = replace(config, address=config.address or os.environ.get("RAY_ADDRESS") or None)
     jobs = _make_jobs(discover(sources, output), config)

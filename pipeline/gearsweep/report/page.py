@@ -61,7 +61,7 @@ def write_report(
         "name": _name(sweep),
         "complete": sweep.complete,
         "versions": sweep.versions,
-        "settings": sweep.settings,
+        "settings": json.loads(json.dumps(sweep.settings), parse_constant=str),  # As for max_error.
         "models": _columns(sweep.models, _MODEL_COLUMNS),
         "gears": _columns(sweep.gears, _GEAR_COLUMNS)
         | {

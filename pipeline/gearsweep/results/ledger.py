@@ -14,10 +14,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.json
 
-from gearsweep.results.tables import arrow_type, read_parquet, reader_of, write_parquet
+from gearsweep.results.tables import arrow_type, check_format, read_parquet, reader_of, write_table
 from gearsweep_workers import stores
 from gearsweep_workers.errors import ErrorKind
 from gearsweep_workers.jobs.job import Entry, Job, Plan, Receipt, State
+from gearsweep_workers.jobs.names import readable
 from gearsweep_workers.jobs.output import CLAIMS, RECORDS, Output
 from gearsweep_workers.rows import ModelResult, ModelRow
 
@@ -55,8 +56,9 @@ class Ledger:
             receipt = self.receipts.get(name)
             if not receipt or receipt.state != State.DONE:
                 return False
-            now = (job.source, job.stamp, plan.key(job.settings_of(name)))
-            if (receipt.source, receipt.stamp, receipt.key) != now or not self._is_intact(receipt):
+            now = (readable(job.source), job.stamp, plan.key(job.settings_of(name)))
+            is_same = (receipt.source, receipt.stamp, receipt.key) == now
+            if not (is_same and self._is_intact(receipt, job.source)):
                 return False
         return True
 
@@ -93,7 +95,7 @@ class Ledger:
             names = list(self.receipts)
             receipts = _parse([Entry(self.receipts[name]).encode() for name in names])
             results = self.results(names)
-            write_parquet(self._output.ledger, receipts.set_column(1, "result", results))
+            write_table(self._output.ledger, receipts.set_column(1, "result", results))
             self._is_saved = True
         stores.remove_tree(self._output.journal)
 
@@ -114,6 +116,7 @@ class Ledger:
             table = read_parquet(self._output.ledger)
         except pa.ArrowException:
             return  # A damaged ledger costs only the work that it would have saved.
+        check_format(table, self._output.location)
         if table.schema.equals(_SCHEMA):
             self._take(table)
         else:  # Another version's rows are made anew. Its files are still ours to replace.
@@ -175,10 +178,10 @@ class Ledger:
         self._results += table["result"].chunks
         self._length += len(table)
 
-    def _is_intact(self, receipt: Receipt) -> bool:
+    def _is_intact(self, receipt: Receipt, source: str) -> bool:
         for side_file in receipt.side_files:
             if side_file.stamp is not None:
-                stamp = stores.stamp(f"{stores.parent(receipt.source)}/{side_file.name}")
+                stamp = stores.stamp(f"{stores.parent(source)}/{side_file.name}")
                 if not stamp or stamp != side_file.stamp:
                     return False
         if self._output.is_remote:
@@ -214,10 +217,13 @@ def _parse(lines: Sequence[bytes]) -> pa.Table:
 
 
 def _parse_with_care(line: bytes) -> pa.Table:
-    """Parse one entry, so that a value that no column can hold fails its own model alone."""
+    """Parse one entry in Python, which reads the infinities and NaNs that Arrow's JSON refuses.
+
+    A value that no column can hold then fails its own model alone.
+    """
     try:
-        return _parse([line])
-    except pa.ArrowInvalid as error:
+        return pa.Table.from_pylist([json.loads(line)], _SCHEMA)
+    except (ValueError, TypeError, OverflowError) as error:
         if not (receipt := _receipt_in(line)):
             return _parse([])
         row = ModelRow(model=receipt.name)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gearsweep.errors import UsageError
+from gearsweep.errors import LaterFormat, UsageError
 from gearsweep.results.tables import ROWS, load
 from gearsweep_workers import stores
 from gearsweep_workers.jobs.output import MODELS, Output
@@ -38,6 +38,8 @@ def _refuse_foreign(output: Output) -> None:
     if clashes:
         try:
             load(output.location)
+        except LaterFormat:
+            raise
         except UsageError:
             raise UsageError(
                 f"{output.location}/{clashes[0]} is in the way, and gearsweep did not write it: "

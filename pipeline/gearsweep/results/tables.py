@@ -5,20 +5,21 @@ import json
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
-from gearsweep.errors import UsageError
+from gearsweep.errors import LaterFormat, UsageError
 from gearsweep.locations import locate
-from gearsweep_workers import stores
-from gearsweep_workers.rows import GearRow, ModelResult, ModelRow, OpRow, StageRow, Status
+from gearsweep_workers import __version__, stores
+from gearsweep_workers.rows import GearRow, ModelRow, OpRow, StageRow, Status
 
 FORMAT_VERSION = 1
+"""Raised only when earlier releases would misread a sweep. A new column needs no new format."""
 ROWS = {"models": ModelRow, "gears": GearRow, "stages": StageRow, "ops": OpRow}
 
 _METADATA_KEY = b"gearsweep"
@@ -67,49 +68,66 @@ def split(results: pa.StructArray) -> dict[str, pa.Table]:
 
 
 def save(sweep: Sweep) -> None:
+    made = [sweep.models[column].to_pylist() for column in ("model", "started")]
     metadata = {
-        "format_version": FORMAT_VERSION,
+        "sweep_id": xxhash.xxh3_64_hexdigest(json.dumps(made).encode()),
         "settings": sweep.settings,
         "versions": sweep.versions,
         "complete": sweep.complete,
     }
-    encoded = {_METADATA_KEY: json.dumps(metadata)}
     for name in reversed(ROWS):
-        table = getattr(sweep, name).replace_schema_metadata(encoded)
-        write_parquet(f"{sweep.location}/{name}.parquet", table)
-
-
-def write_results(
-    folder: str | os.PathLike[str],
-    results: Iterable[ModelResult],
-    settings: Mapping[str, Any] | None = None,
-    versions: Mapping[str, str] | None = None,
-) -> Sweep:
-    """Write rows that are at hand as a sweep's tables."""
-    rows = pa.array(map(dataclasses.asdict, results), arrow_type(ModelResult))
-    sweep = Sweep(
-        locate(folder), **split(rows), settings=dict(settings or {}), versions=dict(versions or {})
-    )
-    save(sweep)
-    return sweep
+        write_table(f"{sweep.location}/{name}.parquet", getattr(sweep, name), **metadata)
 
 
 def load(folder: str | os.PathLike[str]) -> Sweep:
     """Read the tables of a sweep, from a folder or a store."""
     location = locate(folder)
+    tables = {name: _load_table(location, name) for name in ROWS}
+    metadata, *others = map(_metadata, tables.values())
+    if any(other.get("sweep_id") != metadata.get("sweep_id") for other in others):
+        raise UsageError(
+            f"the tables in {location} are from different sweeps: copy all four together, "
+            "or run the sweep again if it was stopped while writing them"
+        )
+    facts = {key: metadata[key] for key in ("settings", "versions", "complete")}
+    return Sweep(location, **tables, **facts)
+
+
+def _load_table(location: str, name: str) -> pa.Table:
+    file = f"{location}/{name}.parquet"
     try:
-        tables = {name: read_parquet(f"{location}/{name}.parquet") for name in ROWS}
-        metadata = json.loads((tables["models"].schema.metadata or {})[_METADATA_KEY])
+        table = read_parquet(file)
+        check_format(table, location)
+        if not _metadata(table):
+            raise UsageError(f"{file} was not written by gearsweep")
+        return _with_all_columns(table, ROWS[name])
     except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(f"{location} is not a sweep's folder: its tables are missing") from None
-    except KeyError:
-        raise UsageError(f"{location}/models.parquet was not written by gearsweep") from None
+        raise UsageError(f"{location} is not a sweep's folder: it has no {name}.parquet") from None
     except (OSError, pa.ArrowException) as error:
-        raise UsageError(f"cannot read the tables in {location}: {error}") from None
-    if metadata.pop("format_version") > FORMAT_VERSION:
-        raise UsageError(f"{location} was written by a later gearsweep: upgrade to read it")
-    tables = {name: _with_all_columns(table, ROWS[name]) for name, table in tables.items()}
-    return Sweep(location, **tables, **metadata)
+        raise UsageError(f"cannot read {file}: {error}") from None
+
+
+def check_format(table: pa.Table, location: str) -> None:
+    if (found := _metadata(table).get("format_version", 0)) > FORMAT_VERSION:
+        raise LaterFormat(
+            f"{location} was written by a later gearsweep, in format {found}, and this one "
+            f"({__version__}) reads up to format {FORMAT_VERSION}: upgrade gearsweep"
+        )
+
+
+def _metadata(table: pa.Table) -> dict[str, Any]:
+    return dict(json.loads((table.schema.metadata or {}).get(_METADATA_KEY, "{}")))
+
+
+def _with_all_columns(table: pa.Table, row: type) -> pa.Table:
+    """Columns and their fields are only ever added, so those that a sweep lacks read as nulls."""
+    for column in arrow_type(row):
+        index = table.schema.get_field_index(column.name)
+        if index < 0:
+            table = table.append_column(column, pa.nulls(len(table), column.type))
+        elif table.field(index).type != column.type:
+            table = table.set_column(index, column, table[index].cast(column.type))
+    return table
 
 
 def read_parquet(location: str) -> pa.Table:
@@ -123,15 +141,9 @@ def reader_of(data: bytes) -> pa.BufferReader:
     return pa.BufferReader(sink.getvalue())
 
 
-def write_parquet(location: str, table: pa.Table) -> None:
+def write_table(location: str, table: pa.Table, **metadata: Any) -> None:
+    encoded = json.dumps({"format_version": FORMAT_VERSION, **metadata})
+    table = table.replace_schema_metadata({_METADATA_KEY: encoded})
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", use_compliant_nested_type=False)
     stores.write_bytes(location, memoryview(sink.getvalue()))
-
-
-def _with_all_columns(table: pa.Table, row: type) -> pa.Table:
-    """Columns are only ever added, so those that a sweep lacks are read as nulls."""
-    for column in arrow_type(row):
-        if column.name not in table.column_names:
-            table = table.append_column(column, pa.nulls(len(table), column.type))
-    return table

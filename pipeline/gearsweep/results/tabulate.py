@@ -27,10 +27,10 @@ def tabulate(order: Order, ledger: Ledger, stale: Iterable[Job]) -> tables.Sweep
     job_of = dict(sorted(_models(ledger, order.jobs, stale_names), key=lambda pair: pair[0]))
     found = tables.split(ledger.results(job_of))
     # These columns can change while a model's outputs do not, so the ledger does not keep them.
-    statuses = found["models"]["status"].to_pylist()
+    outcomes = (found["models"][key].to_pylist() for key in ("status", "dim_names"))
     commands = {
-        name: readable(reproduce_command(name, job))
-        for (name, job), status in zip(job_of.items(), statuses, strict=True)
+        name: reproduce_command(name, job, dim_names)
+        for (name, job), status, dim_names in zip(job_of.items(), *outcomes, strict=True)
         if status == Status.FAILED
     }
     known = Rules({}, [(pattern, {}) for pattern in order.config.known_failures])

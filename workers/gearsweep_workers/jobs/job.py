@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from gearsweep_workers.jobs.names import readable
 from gearsweep_workers.jobs.settings import Rules, Settings
 from gearsweep_workers.rows import ModelResult
 from gearsweep_workers.side_files import SideFiles
@@ -132,8 +133,8 @@ class Job:
         return self.rules.settings(name, self.name) if self.rules else self.settings
 
     def receipt(self, name: str, plan: Plan) -> Receipt:
-        key = plan.key(self.settings_of(name))
-        return Receipt(name=name, job=self.name, source=self.source, stamp=self.stamp, key=key)
+        source, key = readable(self.source), plan.key(self.settings_of(name))
+        return Receipt(name=name, job=self.name, source=source, stamp=self.stamp, key=key)
 
     def old_outputs(self, name: str) -> list[OutputFile]:
         return self.previous[name].outputs if name in self.previous else []

@@ -15,7 +15,7 @@ from gearsweep_workers.formats import open_source
 from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.faults import Unreachable
 from gearsweep_workers.jobs.job import Entry, Member, Receipt, SideFile, State
-from gearsweep_workers.jobs.names import is_packed
+from gearsweep_workers.jobs.names import is_packed, readable
 from gearsweep_workers.jobs.output import Output
 from gearsweep_workers.options import ModelOptions
 from gearsweep_workers.side_files import SideFiles
@@ -24,8 +24,8 @@ from gearsweep_workers.side_files import SideFiles
 def fetch(name: str, source: str, scratch: Path) -> list[Member]:
     """Bring a file to this machine, unpack it, and return the models in it."""
     path = Path(source)
-    if stores.is_remote(source):
-        path = scratch / "fetched" / path.name
+    if stores.is_remote(source) or readable(source) != source:  # ONNX Runtime needs UTF-8 paths.
+        path = scratch / "fetched" / readable(path.name)
         try:
             stores.download(source, path)
         except FileNotFoundError:

@@ -113,7 +113,7 @@ class _Unpacker:
             _link(root, links)
         models = {}
         for relative in sorted(stores.list_files(str(root))):
-            file, inner = root / relative, f"{name}/{readable(relative)}"
+            file, inner = root / relative, f"{name}/{relative}"
             if is_hidden(relative):
                 continue
             if is_archive(relative):
@@ -170,7 +170,7 @@ class _Unpacker:
                     if info.issym():
                         links[name] = _beside(name, info.linkname)
                     elif info.islnk():
-                        links[name] = posixpath.normpath(info.linkname)
+                        links[name] = _tidy(info.linkname)
                     elif info.isfile() and (content := archive.extractfile(info)):
                         self._require_room(info.size)
                         self._copy(content, root / name)
@@ -218,11 +218,15 @@ def _blaming(name: str, path: Path) -> Iterator[None]:
 def _inside(name: str) -> str:
     if name.startswith("/") or ".." in name.split("/"):
         raise BadInput(f"the archive's member {name!r} lies outside the archive's folder")
-    return posixpath.normpath(name)
+    return _tidy(name)
 
 
 def _beside(name: str, target: str) -> str:
-    return posixpath.normpath(posixpath.join(posixpath.dirname(name), target))
+    return _tidy(posixpath.join(posixpath.dirname(name), target))
+
+
+def _tidy(name: str) -> str:
+    return readable(posixpath.normpath(name))
 
 
 def _link(root: Path, links: dict[str, str]) -> None:
