@@ -26,7 +26,14 @@ def locate(text: PathLike, folder: str | None = None) -> str:
             )
         return text.rstrip("/")
     if folder and stores.is_remote(folder) and not text.startswith("/"):
-        scheme, _, path = folder.partition("://")
-        return f"{scheme}://{posixpath.normpath(f'{path}/{text}')}"
+        scheme, _, key = folder.partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{key}/{text}')}"
+    path = Path(folder or "", os.path.expanduser(text))  # noqa: PTH111 - `~x` may be a name
     # Links stay as they are: a model's name and its side files go by the path as it was given.
-    return os.path.abspath(Path(folder or "", os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    # Only `link/..` is followed, since it is beside the link's target and not beside the link.
+    while ".." in path.parts:
+        step = path.parts.index("..")
+        start = Path(*path.parts[:step]).absolute()
+        start = Path(os.path.realpath(start)) if start.is_symlink() else start
+        path = start.parent.joinpath(*path.parts[step + 1 :])
+    return os.path.abspath(path)  # noqa: PTH100

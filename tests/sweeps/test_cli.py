@@ -1,9 +1,11 @@
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -94,6 +96,14 @@ def test_a_sweep_outlasts_the_reader_of_its_progress(tmp_path, out):
     with start("run", zoo, "--out", out, "--no-verify", "--workers", 1) as driver:
         driver.stdout.close()
     assert (driver.returncode, len(gearsweep.load(out).models)) == (0, 3)
+
+
+def test_a_low_limit_on_open_files_is_raised_to_fit_the_workers(tmp_path, out):
+    zoo = make_zoo(tmp_path / "zoo", *(f"{n}.onnx" for n in range(4)))
+    limits = (12, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    driver = start("run", zoo, "--out", out, "--no-verify", "--workers", 4, preexec_fn=limit)
+    assert "Models: 4 ok" in driver.communicate()[0]
 
 
 def test_names_that_the_terminal_cannot_show_do_no_harm(tmp_path, monkeypatch):

@@ -54,3 +54,22 @@ def test_links_that_lead_round_in_a_circle_stop_nothing(tmp_path, out):
         (zoo / name).symlink_to(name)
     kinds = by_model(gearsweep.run(zoo, out=out), "error_kind")
     assert kinds == {"a.onnx": None, "circle.onnx": "bad_input"}
+
+
+def test_two_dots_after_a_link_lead_where_the_shell_would_go(tmp_path, out):
+    make_zoo(tmp_path / "store", "a.onnx")
+    write(tmp_path / "store/v1/list.csv", "path\n../a.onnx\n")
+    write(tmp_path / "a.onnx", b"another file")
+    (tmp_path / "latest").symlink_to("store/v1")
+    for source in ("latest/../a.onnx", "latest/list.csv", "store/v1/../../store/a.onnx"):
+        sweep = gearsweep.run(tmp_path / source, out=out)
+        assert by_model(sweep, "source") == {"a.onnx": str(tmp_path / "store/a.onnx")}
+
+
+def test_outputs_are_no_sources_under_another_name_either(tmp_path):
+    zoo, link = make_zoo(tmp_path / "zoo", "a.onnx"), tmp_path / "link"
+    link.symlink_to(zoo)
+    for _ in range(2):
+        assert list(by_model(gearsweep.run(zoo / "**/*.onnx", out=link), "status")) == ["a.onnx"]
+    with pytest.raises(gearsweep.UsageError, match="where the outputs would go"):
+        gearsweep.run(link / "models/a.onnx/gear_0.onnx", out=zoo)

@@ -65,7 +65,7 @@ def discover(sources: Sequence[PathLike], output: str | None) -> list[Found]:
 
 def _expand(location: str, output: str | None, alone: bool) -> tuple[str, list[Found]]:
     """Return the folder that names are relative to, and the files."""
-    if output and f"{location}/".startswith(f"{output}/{MODELS}/"):
+    if output and f"{_real(location)}/".startswith(f"{_real(output)}/{MODELS}/"):
         raise UsageError(f"{location} is where the outputs would go: choose another --out")
     if stat := stores.stat(location):
         if is_manifest(location):
@@ -91,6 +91,10 @@ def _expand(location: str, output: str | None, alone: bool) -> tuple[str, list[F
     if Path(location).is_symlink():
         return stores.parent(location), _models_among({location: _NO_FILE})
     raise UsageError(f"there is no file or folder at {location}")
+
+
+def _real(location: str) -> str:
+    return location if stores.is_remote(location) else os.path.realpath(location)
 
 
 def _listed_in(manifest: str) -> list[Found]:
@@ -161,7 +165,8 @@ def _is_output(path: Path, root: Path, output: str | None) -> bool:
     """Say whether a glob strayed into the outputs of this sweep or of one below its root."""
     sweeps = (folder.parent for folder in (path, *path.parents) if folder.name == MODELS)
     return any(
-        str(sweep) == output or (root in sweep.parents and (sweep / STATE).exists())
+        (output and _real(str(sweep)) == _real(output))
+        or (root in sweep.parents and (sweep / STATE).exists())
         for sweep in sweeps
     )
 

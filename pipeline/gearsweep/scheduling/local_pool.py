@@ -1,6 +1,7 @@
 """Runs shards in sandboxes on this machine, each watched by a thread."""
 
 import queue
+import resource
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -8,9 +9,12 @@ from gearsweep.scheduling.backlog import Shard
 from gearsweep_workers.jobs.job import Plan
 from gearsweep_workers.jobs.tasks import Outcome, model_sandbox, run_shard
 
+_SPARE_FILES, _FILES_PER_SLOT = 256, 8
+
 
 class LocalPool:
     def __init__(self, slots: int) -> None:
+        _allow_open_files(_SPARE_FILES + _FILES_PER_SLOT * slots)
         self._sandboxes = [model_sandbox() for _ in range(slots)]
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for index in range(slots):
@@ -49,3 +53,10 @@ class LocalPool:
             return run_shard(plan, shard.jobs, self._sandboxes[index], f"local-{index}")
         finally:
             self._idle.put(index)
+
+
+def _allow_open_files(count: int) -> None:
+    """The usual limit of 1,024 is too low for a machine with hundreds of cores."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # No limit is -1.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
