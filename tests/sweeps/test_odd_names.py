@@ -63,7 +63,7 @@ def test_two_dots_after_a_link_lead_where_the_shell_would_go(tmp_path, out):
     (tmp_path / "latest").symlink_to("store/v1")
     for source in ("latest/../a.onnx", "latest/list.csv", "store/v1/../../store/a.onnx"):
         sweep = gearsweep.run(tmp_path / source, out=out)
-        assert by_model(sweep, "source") == {"a.onnx": str(tmp_path / "store/a.onnx")}
+        assert sweep.models["source"].to_pylist() == [str(tmp_path / "store/a.onnx")]
 
 
 def test_outputs_are_no_sources_under_another_name_either(tmp_path):
