@@ -84,6 +84,36 @@ KEPT_APART = {
         k = Transpose<perm = [0, 2, 1]>(q)  y = MatMul(q, k)""",
         {},
     ),
+    "first of a batch": ("t = Gather(x, first)  u = Relu(t)  y = Unsqueeze(u, zero)", {}),
+    "flatten from axis 0": (
+        "t = Flatten<axis = 0>(x)  u = MatMul(t, w)  y = Unsqueeze(u, one)",
+        {"w": (24, 3)},
+    ),
+    "vector": (
+        "t = Reshape(x, s)  u = MatMul(w, t)  v = Softmax(u)  y = Reshape(v, whole)",
+        {"s": ints(24), "w": (24, 24)},
+    ),
+    "gram matrix": (
+        "t = Reshape(x, rows)  u = Transpose(t)  v = MatMul(t, u)  y = Unsqueeze(v, zero)",
+        {},
+    ),
+    "mean of frames": ("t = Reshape(x, rows)  u = ReduceMean(t, zero)  y = Unsqueeze(u, one)", {}),
+    "shuffle without a batch axis": (
+        """t = Reshape(x, s)  u = Transpose<perm = [1, 0, 2]>(t)  v = Reshape(u, whole)
+        y = Conv(v, w)""",
+        {"s": ints(2, 2, 6), "w": (3, 4, 1)},
+    ),
+    "filter per sample": (
+        "t = ReduceMean(x, two)  f = Reshape(t, s)  y = Conv<group = 4>(x, f)",
+        {"s": ints(4, 1, 1)},
+    ),
+    "unpooling": (
+        """t = Unsqueeze(x, one)  p, at = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(t)
+        u = MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(p, at)  y = Squeeze(u, one)""",
+        {},
+    ),
+    "crop": ("y = CenterCropPad(x, s)", {"s": ints(1, 2, 8)}),
+    "compress": ("y = Compress<axis = 1>(x, keep)", {"keep": np.array([True, False, True])}),
     "einsum": ('y = Einsum<equation = "bik,bjk->bij">(x, x)', {}),
     "norm": ("y = LpNormalization<axis = 2>(x)", {}),
     "top k": ("y, at = TopK<axis = 1>(x, two)", {}),
@@ -117,6 +147,53 @@ def test_mixing_samples_fails_that_gear_by_name(line, tmp_path):
 def test_all_pairs_similarity_is_mixing(tmp_path):
     model = baked("f = Reshape(x, flat)  t = Transpose(f)  y = MatMul(f, t)", "[1,1]")
     assert "MatMul 'y' mixes" in convert(model, tmp_path, {"x": [2, 4, 6]}).gears[0].error
+
+
+@pytest.mark.parametrize("line", ["Squeeze(x, zero)", "Gather(x, first)"])
+def test_an_output_without_a_batch_axis_is_joined_only_on_request(line, tmp_path):
+    model = baked(f"t = {line}  y = Relu(t)", "[4,6]")
+    assert "'y' [4,6] has no batch axis" in convert(model, tmp_path, {"x": [2, 4, 6]}).row.error
+    assert_equals_single_runs(model, tmp_path, batch_axes={"y": 0})
+
+
+def test_each_sample_draws_its_own_noise(tmp_path):
+    model = baked("n = RandomNormal<shape = [1, 4, 6]>()  y = Add(x, n)")
+    path = convert(model, tmp_path, {"x": [2, 4, 6]}).path()
+    first, second = run(path, {"x": np.zeros((2, 4, 6), np.float32)})["y"]
+    assert not np.array_equal(first, second)
+
+
+def test_an_affine_grid_gets_the_new_batch(tmp_path):
+    text = "g (float[1,2,3] x) => (float[1,3,4,2] y) { y = AffineGrid(x, size) }"
+    convert(parse(text, 20, size=ints(1, 2, 3, 4)), tmp_path, {"x": [3, 2, 3]}).assert_passed()
+
+
+def test_operators_of_onnx_runtime_rebatch(tmp_path):
+    model = baked(
+        """a = com.microsoft.Attention<num_heads = 2>(x, w, b)
+        n = com.microsoft.SkipLayerNormalization(a, x, gain)  q = QuantizeLinear(n, step, at)
+        s = com.microsoft.QLinearAdd(q, step, at, q, step, at, step, at)
+        y = DequantizeLinear(s, step, at)""",
+        w=(6, 18),
+        b=(18,),
+        gain=(6,),
+        step=np.float32(0.1),
+        at=np.uint8(128),
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert_equals_single_runs(model, tmp_path)
+
+
+def test_a_recurrent_operator_shows_which_axis_is_the_batch(tmp_path):
+    model = parse(
+        """g (float[1,1,6] x) => (float[1,1,1,5] y)
+            { y = GRU<hidden_size = 5>(x, w, r, , , start) }""",
+        w=(1, 15, 6),
+        r=(1, 15, 5),
+        start=(1, 1, 5),
+    )
+    batch, time = convert(model, tmp_path, {"x": [1, 3, 6]}, {"x": [3, 1, 6]}).gears
+    assert (batch.verification, time.status) == ("passed", "failed")
 
 
 def test_an_operator_without_a_rule_is_named(tmp_path):

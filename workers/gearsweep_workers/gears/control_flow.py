@@ -10,6 +10,7 @@ from onnx import TypeProto
 
 from gearsweep_workers.dtypes import UNKNOWN, Dim, DType, Type
 from gearsweep_workers.errors import BadInput, InvalidGear
+from gearsweep_workers.gears.site import LONGEST_ARGUMENT
 from gearsweep_workers.graph import Graph, Node
 from gearsweep_workers.graph_edits import defined_names, renamed
 from gearsweep_workers.tensors import Tensor
@@ -68,7 +69,9 @@ def _settled_body(
         after = [union(a, gear.types[name]) for a, name in zip(before, results, strict=True)]
         if after == before:
             return body
-        inputs[carried.start : carried.stop] = after
+        for index, old, new in zip(carried, before, after, strict=True):
+            if new != old:
+                inputs[index] = new
 
 
 def _stacked(item: Type, axis: int, count: Dim) -> Type:
@@ -105,23 +108,61 @@ def _if(gear: Specialiser, node: Node) -> bool:
     runnable = [graph for slot, graph in graphs.items() if slot not in failures]
     if not runnable:
         raise InvalidGear(f"neither branch of {node} can run: {failures['then_branch']}")
-    results = zip(runnable[0].outputs, runnable[-1].outputs, strict=True)
-    gear.keep(
-        node.replace(graphs=graphs), [union(gear.types[a], gear.types[b]) for a, b in results]
-    )
+    results = list(zip(runnable[0].outputs, runnable[-1].outputs, strict=True))
+    types = [union(gear.types[a], gear.types[b]) for a, b in results]
+    agreed = [a if not failures and _same_sizes(gear, a, b) else "" for a, b in results]
+    _keep_but_for(gear, node.replace(graphs=graphs), types, agreed)
     return True
+
+
+def _same_sizes(gear: Specialiser, a: str, b: str) -> bool:
+    left, right = gear.constants.get(a), gear.constants.get(b)
+    if not (left and right and left.type == right.type and _is_size_list(left)):
+        return False
+    return left.data == right.data
+
+
+def _is_size_list(tensor: Tensor) -> bool:
+    return tensor.dtype == DType.INT64 and tensor.size <= LONGEST_ARGUMENT and bool(tensor.data)
+
+
+def _keep_but_for(
+    gear: Specialiser, node: Node, types: Sequence[Type], known: Sequence[str]
+) -> None:
+    """Keep a node, but let constants stand for those of its first outputs that are known."""
+    outputs = list(node.outputs)
+    for at, (name, constant) in enumerate(zip(node.outputs, known, strict=False)):
+        if name and constant:
+            gear.bind(name, constant)
+            outputs[at] = gear.fresh(name)
+    gear.keep(node.replace(outputs=tuple(outputs)), types)
 
 
 def _branch(gear: Specialiser, graph: Graph, condition: str) -> tuple[Graph, InvalidGear | None]:
     failure = None
+    unreached: set[str] = set()
     with gear.subgraph() as nodes:
         for node in graph.nodes:
+            if unreached and not unreached.isdisjoint(node.reads()):
+                unreached.update(filter(None, node.outputs))
+                if _add_unreached_shape(gear, node):
+                    continue
             try:
                 gear.add(node)
             except InvalidGear as error:
                 failure = failure or error
+                unreached.update(filter(None, node.outputs))
                 _add_failing(gear, node, condition)
     return gear.graph_like(graph, nodes, [gear.resolve(name) for name in graph.outputs]), failure
+
+
+def _add_unreached_shape(gear: Specialiser, node: Node) -> bool:
+    """The result of a failing node has no shape. Any list that waits for it can stand for one."""
+    if node.op != "Shape" or node.domain or gear.types[gear.resolve(node.inputs[0])].is_static:
+        return False
+    flat = gear.reshape(node.inputs[0], [-1])
+    gear.add(Node("Cast", (flat,), node.outputs, {"to": DType.INT64}, node.name))
+    return True
 
 
 def _add_failing(gear: Specialiser, node: Node, condition: str) -> None:
@@ -166,7 +207,9 @@ def _loop(gear: Specialiser, node: Node) -> bool:
     # The counter and the condition are scalars or lists of one, as the body declares them.
     counter, flag = ((1,) * len(gear.source.type(name).shape or ()) for name in graph.inputs[:2])
     inputs: list[Type | Tensor] = [Type(DType.INT64, counter), Tensor.of(np.ones(flag, bool))]
-    inputs += [gear.types[name] for name in initial]
+    steady = _steady_sizes(gear, graph, initial)
+    for name, constant in zip(initial, steady, strict=True):
+        inputs.append(gear.constants[constant] if constant else gear.types[name])
     body = _settled_body(gear, graph, inputs, range(2, len(inputs)), first_output=1)
 
     results = [gear.types[name] for name in body.outputs[1:]]
@@ -177,13 +220,32 @@ def _loop(gear: Specialiser, node: Node) -> bool:
     length = (
         max(count, 0) if count is not None and enters and _scalar(gear, body.outputs[0]) else None
     )
+    if length and any(graph.inputs[0] in inner.reads() for inner in graph.nodes):
+        # The last trip is the one that runs past the end of a table.
+        _body(gear, graph, [Tensor.of(np.full(counter, length - 1), DType.INT64), *inputs[1:]])
+        body = _body(gear, graph, inputs)
     types = carried + [_stacked(item, 0, length) for item in results[len(initial) :]]
     inner = (gear.types[name] for each in body.nodes for name in each.outputs if name)
     varies = not all(value.is_static for value in (*types, *inner))
     predictable = enters and (count is not None or not trips)
     if not (varies and predictable and _unroll(gear, node, count, counter, flag)):
-        gear.keep(node.replace(graphs={"body": body}), types[: len(node.outputs)])
+        _keep_but_for(gear, node.replace(graphs={"body": body}), types[: len(node.outputs)], steady)
     return True
+
+
+def _steady_sizes(gear: Specialiser, body: Graph, initial: Sequence[str]) -> list[str]:
+    """Return the constant that each carried value starts as, if it is sizes and never changes."""
+    origins: dict[str, str] = {}
+    for node in body.nodes:
+        if node.op == "Identity":
+            origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])
+    steady = [""] * len(initial)
+    ends = zip(initial, body.inputs[2:], body.outputs[1:], strict=False)
+    for at, (start, given, returned) in enumerate(ends):
+        tensor = gear.constants.get(start)
+        if tensor and _is_size_list(tensor) and given == origins.get(returned, returned):
+            steady[at] = start
+    return steady
 
 
 def _unroll(

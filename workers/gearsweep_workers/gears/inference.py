@@ -12,7 +12,7 @@ from gearsweep_workers import operators
 from gearsweep_workers.dtypes import UNKNOWN, DType, Type
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.gears.shape_checks import CHECKS
-from gearsweep_workers.gears.shape_rules import RULES
+from gearsweep_workers.gears.shape_rules import RULE_DOMAINS, RULES
 from gearsweep_workers.gears.site import LONGEST_ARGUMENT, Fact, Site, type_of
 from gearsweep_workers.graph import Node
 from gearsweep_workers.onnx_files.protos import (
@@ -112,11 +112,11 @@ class Inference:
         types: Sequence[Type]
         if schema and schema.has_type_and_shape_inference_function:
             types = self._by_onnx(site, schema)
-        elif node.op in RULES and not node.domain:
+        elif node.op in RULES and node.domain in RULE_DOMAINS:
             types = [UNKNOWN] * len(node.outputs)
         else:
             return self._by_runtime(site) if node.domain in _RUNTIME_DOMAINS else None
-        if node.domain:
+        if node.domain not in RULE_DOMAINS:
             return types
         if node.op in RULES:
             with suppress(operators.NotConstant):

@@ -17,6 +17,8 @@ from gearsweep_workers.operators import RESHAPES
 from gearsweep_workers.tensors import Array, Tensor
 
 NATIVE_TYPES = frozenset({DType.BOOL, DType.INT32, DType.INT64, DType.FLOAT, DType.DOUBLE})
+NO_END = (2**31 - 1, 2**63 - 1)
+"""ONNX Runtime slices to the far end for these, even backwards, where inference finds nothing."""
 _Indices = Sequence[int] | Array
 
 
@@ -38,6 +40,8 @@ def _nonzero(divisor: Array) -> Array:
 
 def slice_along(size: int, start: int, end: int, step: int) -> range:
     """Return the positions that Slice takes from one axis."""
+    if step < 0 and end in NO_END:
+        end = -end
     start, end = (int(bound) + size * (bound < 0) for bound in (start, end))
     if step > 0:
         return range(min(max(start, 0), size), min(max(end, 0), size), step)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.graph import Node
+from gearsweep_workers.graph_edits import defined_names, renamed
 
 if TYPE_CHECKING:
     from gearsweep_workers.gears.specialise import Handler, Specialiser
@@ -89,6 +90,25 @@ def _split(gear: Specialiser, node: Node) -> bool:
     return False
 
 
+def _map(gear: Specialiser, node: Node) -> bool:
+    """Write the body out for each element, since each has a shape of its own."""
+    lists = [gear.sequences.get(name) for name in node.inputs if gear.types[name].composite]
+    if not all(items and len(items) == len(lists[0] or ()) for items in lists):
+        return False
+    body, results = node.graphs["body"], []
+    for at in range(len(gear.sequences[node.inputs[0]])):
+        names = {name: gear.fresh(f"{name}_item{at}") for name in defined_names(body)}
+        copy = renamed(body, names, f"/{names[body.inputs[0]]}")
+        for name, value in zip(copy.inputs, node.inputs, strict=True):
+            gear.bind(name, gear.sequences[value][at] if value in gear.sequences else value)
+        for inner in copy.nodes:
+            gear.add(inner)
+        results.append(copy.outputs)
+    for name, items in zip(node.outputs, zip(*results, strict=True), strict=True):
+        gear.add(Node("SequenceConstruct", items, (name,)))
+    return True
+
+
 HANDLERS: dict[str, Handler] = {
     "ConcatFromSequence": _concat,
     "SequenceAt": _at,
@@ -97,5 +117,6 @@ HANDLERS: dict[str, Handler] = {
     "SequenceErase": _erase,
     "SequenceInsert": _insert,
     "SequenceLength": _length,
+    "SequenceMap": _map,
     "SplitToSequence": _split,
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import cycle
 
 from gearsweep_workers.dtypes import Type, shape_text
 from gearsweep_workers.gears.site import Site
@@ -98,6 +99,21 @@ def _scatter_nd(site: Site, output: Type) -> Iterator[str]:
     data, indices, updates = (site.type(index).dims for index in range(3))
     if indices and updates != (needed := indices[:-1] + data[indices[-1] :]):
         yield f"the updates should have the shape {shape_text(needed)}"
+    yield from _index_tuples(site, output)
+
+
+def _index_tuples(site: Site, output: Type) -> Iterator[str]:
+    sizes = site.type(0).dims[site.node.attrs.get("batch_dims", 0) :][: site.type(1).dims[-1]]
+    for index, size in zip(site.argument("indices") or (), cycle(sizes)):
+        if not -size <= index < size:
+            yield f"index {index} is outside an axis of size {size}"
+
+
+def _scale_per_axis(site: Site, output: Type) -> Iterator[str]:
+    data, scale, axis = site.type(0).dims, site.type(1).dims, site.node.attrs.get("axis", 1)
+    is_per_axis = len(scale) == 1 and scale != (1,) and not site.node.attrs.get("block_size")
+    if is_per_axis and -len(data) <= axis < len(data) and scale[0] != data[axis]:
+        yield f"the scale is for {scale[0]} channels, not {data[axis]}"
 
 
 def _blocks(site: Site, output: Type) -> Iterator[str]:
@@ -137,6 +153,7 @@ def _pad(site: Site, output: Type) -> Iterator[str]:
 
 CHECKS: dict[str, Check] = {
     "Einsum": _einsum,
+    "GatherND": _index_tuples,
     "Gemm": _gemm,
     "Pad": _pad,
     "PRelu": _prelu,
@@ -145,6 +162,7 @@ CHECKS: dict[str, Check] = {
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _per_channel),
     **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "QLinearConv"), _conv),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _scale_per_axis),
     **dict.fromkeys(("Gather", "GatherElements", "Scatter", "ScatterElements"), _gather),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _parameters_broadcast),
     **dict.fromkeys(POOLS, _window),

@@ -5,11 +5,13 @@ A rule gets a node and the types that ONNX inferred for its outputs, and returns
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gearsweep_workers.dtypes import Dim, DType, Type
+from gearsweep_workers.gears.kernels import slice_along
 from gearsweep_workers.gears.site import Site
 from gearsweep_workers.operators import POOLS
 
@@ -29,6 +31,43 @@ def _pool(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
         if isinstance(size, int) and isinstance(count, int):
             dims[2 + axis] = count - ((count - 1) * stride >= size + before)
     return [Type(output.dtype, tuple(dims)) for output in inferred]
+
+
+def _conv_transpose(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
+    """SAME crops the output to input x stride, but inference adds `output_padding` to that."""
+    attrs, data, output = site.node.attrs, site.type(0), inferred[0]
+    is_same = attrs.get("auto_pad", "").startswith("SAME")
+    if not (is_same and data.is_static and output.is_static) or "output_shape" in attrs:
+        return inferred
+    strides = attrs.get("strides", (1,) * len(data.dims[2:]))
+    most = (size * stride for size, stride in zip(data.dims[2:], strides, strict=True))
+    return [Type(output.dtype, (*output.dims[:2], *map(min, output.dims[2:], most)))]
+
+
+def _slice(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
+    data = site.type(0)
+    if data.shape and not inferred[0].is_static and (listed := site.argument("axes")):
+        # Given bounds that are only known at run time, inference forgets the other axes too.
+        cut, found = {axis % len(data.shape) for axis in listed}, inferred[0].shape
+        pairs = enumerate(zip(data.shape, found or (None,) * len(data.shape), strict=True))
+        return [Type(data.dtype, tuple(new if at in cut else old for at, (old, new) in pairs))]
+    steps = site.argument("steps")
+    if not steps or min(steps) > 0 or not data.is_static:
+        return inferred
+    dims, axes = list(data.dims), site.argument("axes") or range(len(steps))
+    starts, ends = (site.argument(name) or () for name in ("starts", "ends"))
+    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+        dims[axis] = len(slice_along(dims[axis], *bounds))
+    return [Type(data.dtype, tuple(dims))]
+
+
+def _compress(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
+    data, axis = site.type(0), site.node.attrs.get("axis")
+    if not data.is_static:
+        return inferred
+    dims = [math.prod(data.dims)] if axis is None else list(data.dims)
+    dims[axis or 0] = sum((site.argument("condition") or ())[: dims[axis or 0]])
+    return [Type(data.dtype, tuple(dims))]
 
 
 def _resize(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
@@ -58,10 +97,27 @@ def _unpool(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
     return [Type(site.type(0).dtype, tuple(shape))] if shape else inferred
 
 
+def _features(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
+    return [Type(DType.FLOAT, site.shape(0))]
+
+
+def _regressor(site: Site, inferred: Sequence[Type]) -> Sequence[Type]:
+    shape = site.shape(0)
+    rows = None if shape is None else shape[0] if len(shape) > 1 else 1
+    return [Type(DType.FLOAT, (rows, site.node.attrs.get("targets", 1)))]
+
+
+RULE_DOMAINS = ("", "ai.onnx.ml")
 RULES: dict[str, Rule] = {
+    "Compress": _compress,
+    "ConvTranspose": _conv_transpose,
+    "Imputer": _same_as_input,
     "MaxUnpool": _unpool,
+    "Slice": _slice,
     "Dropout": _dropout,
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same_as_input),
+    **dict.fromkeys(("LinearRegressor", "SVMRegressor"), _regressor),
+    **dict.fromkeys(("Normalizer", "Scaler"), _features),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(POOLS, _pool),
 }

@@ -16,7 +16,7 @@ Fact = Tensor | Type
 """A value itself where it could decide a shape, else only its type."""
 
 LONGEST_ARGUMENT = 16
-_INDEX_TYPES = (DType.INT32, DType.INT64)
+_INDEX_TYPES = (DType.BOOL, DType.INT32, DType.INT64)
 _LONGEST_INDEX_LIST = 1 << 16
 
 

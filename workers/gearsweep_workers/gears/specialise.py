@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gearsweep_workers.builder import Builder
-from gearsweep_workers.dtypes import UNKNOWN, Dim, DType, Type
-from gearsweep_workers.gears import control_flow, partial_values, sequences
+from gearsweep_workers.dtypes import UNKNOWN, Dim, Type
+from gearsweep_workers.gears import control_flow, partial_values, restatements, sequences
 from gearsweep_workers.gears.folding import Deferred, Folder
 from gearsweep_workers.gears.gear import InputShapes
 from gearsweep_workers.gears.inference import Inference
@@ -220,25 +220,6 @@ class Specialiser(Builder):
             self.add(Node("Cast", node.inputs[:1], node.outputs, attrs, node.name))
         return bool(dtype)
 
-    def _range(self, node: Node) -> bool:
-        """Runtimes take a list of one for a bound, but inference refuses it once it is constant."""
-        tensors = [self.constants.get(name) for name in node.inputs]
-        scalars = [t.reshaped(()) if t and t.shape == (1,) else None for t in tensors]
-        return self._add_with(node, scalars)
-
-    def _pad(self, node: Node) -> bool:
-        """The same goes for axes in int32."""
-        axes = self.constants.get(node.input(3))
-        if not axes or axes.dtype != DType.INT32:
-            return False
-        return self._add_with(node, [None, None, None, Tensor.of(axes.array(), DType.INT64)])
-
-    def _add_with(self, node: Node, replacements: Sequence[Tensor | None]) -> bool:
-        if any(replacements):
-            pairs = zip(replacements, node.inputs, strict=True)
-            self.add(node.replace(tuple(self.constant(new) if new else old for new, old in pairs)))
-        return any(replacements)
-
     def _keep_output(self, name: str) -> None:
         """Make a result appear under its public name, and with a rank if the source gives one."""
         value = self._aliases.pop(name, name)
@@ -273,10 +254,9 @@ _HANDLERS: dict[str, Handler] = {
     "Cast": Specialiser._cast,
     "CastLike": Specialiser._cast_like,
     "Identity": Specialiser._identity,
-    "Pad": Specialiser._pad,
-    "Range": Specialiser._range,
     "Shape": Specialiser._shape,
     "Size": Specialiser._shape,
     **control_flow.HANDLERS,
+    **restatements.HANDLERS,
     **sequences.HANDLERS,
 }

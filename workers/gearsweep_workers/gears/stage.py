@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from gearsweep_workers.errors import InvalidGear, Unsupported
 from gearsweep_workers.gears.gear import Batching, Gear, InputShapes
 from gearsweep_workers.gears.specialise import Memo, Specialiser
 from gearsweep_workers.graph import Model
+from gearsweep_workers.operators import RECURRENT
 from gearsweep_workers.options import ModelOptions
 
 
@@ -45,6 +47,8 @@ class GearMaker:
         batching = self._batching(shapes, changes)
         others = [c for c in changes if not batching or batching.axes.get(c.name) != c.axis]
         if others and not self._options.change_fixed_dims:
+            if gear := self._time_major(shapes, changes):
+                return gear
             raise Unsupported(
                 f"{others[0]}, which cannot be checked against the source, and sizes baked into "
                 "it would go wrong silently. Export the model with that dim open; if it is the "
@@ -74,6 +78,23 @@ class GearMaker:
         gear = self._at_source_batch[key]
         model, batching = rebatch(gear.model, batching, self._options.batch_axes)
         return Gear(Specialiser(model, self._memo).specialise(shapes), gear.notes, batching)
+
+    def _time_major(self, shapes: InputShapes, changes: list[_Change]) -> Gear | None:
+        """Rebatch on other axes than 0, if a recurrent operator takes them for its batch."""
+        axes, (_, _, fixed, asked) = {c.name: c.axis for c in changes}, changes[0]
+        is_one_change = len(axes) == len(changes) and len({c[2:] for c in changes}) == 1
+        if not (is_one_change and isinstance(asked, int) and fixed and asked):
+            return None
+        if any(node.op in RECURRENT for node in self._source.graph.walk()):
+            with suppress(InvalidGear, Unsupported):
+                gear = self.rebatched(shapes, Batching(fixed, asked, axes))
+                return gear if self._batches_a_recurrence(gear) else None
+        return None
+
+    def _batches_a_recurrence(self, gear: Gear) -> bool:
+        assert gear.batching
+        recurrent = (node for node in gear.model.graph.walk() if node.op in RECURRENT)
+        return any(name in gear.batching.axes for node in recurrent for name in node.outputs)
 
     def _changes(self, shapes: InputShapes) -> Iterator[_Change]:
         for name, shape in shapes.items():

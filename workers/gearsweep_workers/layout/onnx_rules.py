@@ -140,7 +140,7 @@ def _gather(site: Site) -> Aligned | None:
     return along(site, [axis], _moved_axis(axis)) if rank == 1 else None
 
 
-def _gather_elements(site: Site) -> Aligned:
+def _by_elements(site: Site) -> Aligned:
     return _plain_only(_one_axis(site, 0, inputs=tuple(site.inputs)))
 
 
@@ -153,16 +153,18 @@ def _tile(site: Site) -> Aligned:
 def _pad(site: Site) -> Aligned:
     has_value = site.node.input(2) and (not site.constant(2) or any(site.values(2)))
     padding = Padding.UNSAFE if has_value or site.node.attrs.get("value") else Padding.ZERO
-    if listed := _argument(site, "axes"):
-        axes = site.axes(listed)
-        return along(site, axes, lambda placed: {"axes": placed.axes(axes)}, padding)
-    pads, rank = _argument(site, "pads") or [], len(site.shape(0))
-    before, after = pads[:rank], pads[rank:]
+    pads, every = _argument(site, "pads") or [], range(len(site.shape(0)))
+    axes = site.axes(_argument(site, "axes") or every)
+    sides = [dict(zip(axes, side, strict=False)) for side in (pads, pads[len(axes) :])]
+    before, after = ([side.get(axis, 0) for axis in every] for side in sides)
 
     def restate(placed: Placement) -> dict[str, Any]:
-        return {"pads": placed.per_axis(before, 0) + placed.per_axis(after, 0)}
+        # All axes are listed, since ONNX Runtime's optimiser moves Transposes on that assumption.
+        first, last = placed.per_axis(before, 0), placed.per_axis(after, 0)
+        listed = {"axes": list(range(len(first)))} if site.node.input(3) else {}
+        return {"pads": first + last} | listed
 
-    return along(site, [at % rank for at, pad in enumerate(pads) if pad], restate, padding)
+    return along(site, [axis for axis in every if before[axis] or after[axis]], restate, padding)
 
 
 def _resize(site: Site) -> Aligned | None:
@@ -217,9 +219,18 @@ def _softmax(site: Site) -> Aligned:
 
 
 def _layer_norm(site: Site) -> Aligned | None:
+    rule = _trailing(site, -1, set)
+    parameters = {port: site.shape(port) for port in site.inputs[1:]}
+    if len(rule.along) > 1 and all(len(shape) == len(rule.along) for shape in parameters.values()):
+        return replace(rule, shapes={**rule.shapes, **parameters})  # They are permuted to match.
     rule = _trailing(site, -1, tuple)
     is_shared = all(len(site.shape(port)) <= len(rule.along) for port in site.inputs[1:])
     return rule if is_shared else None
+
+
+def _mean_variance(site: Site) -> Aligned:
+    axes = site.axes(site.node.attrs.get("axes", (0, 2, 3)))
+    return _plain_only(along(site, axes, lambda placed: {"axes": placed.axes(axes)}))
 
 
 def _cumulative(site: Site) -> Aligned:
@@ -256,7 +267,7 @@ _RULES = families.table(
     ("Split", _split),
     ("Slice", _slice),
     ("Gather", _gather),
-    ("GatherElements", _gather_elements),
+    ("GatherElements Scatter ScatterElements", _by_elements),
     ("Tile", _tile),
     ("Pad", _pad),
     ("Resize Upsample", _resize),
@@ -265,6 +276,7 @@ _RULES = families.table(
     ("LayerNormalization RMSNormalization", _layer_norm),
     ("LpNormalization", partial(_one_axis, default=-1)),
     ("TopK", lambda site: _plain_only(_one_axis(site, -1))),
+    ("MeanVarianceNormalization", _mean_variance),
     ("CumSum", _cumulative),
     ("DequantizeLinear QuantizeLinear", _quantise),
     ("DynamicQuantizeLinear", _dynamic_quantise),

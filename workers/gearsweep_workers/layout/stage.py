@@ -16,6 +16,7 @@ from gearsweep_workers.layout.offers import Offers
 from gearsweep_workers.layout.onnx_rewrite import rewrite_onnx
 from gearsweep_workers.layout.onnx_rules import ONNX, can_store
 from gearsweep_workers.layout.origins import Origins
+from gearsweep_workers.layout.reshapes import follow_neighbours, split_reshapes
 from gearsweep_workers.layout.rules import Plan
 from gearsweep_workers.layout.target import Target
 from gearsweep_workers.storage.names import (
@@ -49,6 +50,8 @@ def apply_layout(model: Model, target: Target, io_layout: str | None) -> LayoutR
     network = offers.network
 
     denied = offers.grant_wishes()
+    if network.model is not model:
+        follow_neighbours(offers, model)
     _set_ports(offers, origins, io_layout, result)
     choose_plans(offers, may_add_bytes=any(network.planned()))
     result.model = rewrite(offers, origins)
@@ -67,6 +70,7 @@ def _prepare(
     model: Model, target: Target, io_layout: str | None
 ) -> tuple[Offers, Origins, Callable[[Offers, Origins], Model]]:
     if GE_DOMAIN not in model.opsets:
+        model = split_reshapes(model, target.wishes) if target.wishes else model
         network = Network(model, ONNX)
         return Offers(network, target, partial(can_store, model)), Origins(network), rewrite_onnx
     from gearsweep_workers.layout import ge_rewrite, ge_rules  # Loads GE's operator table.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gearsweep_workers.gears.rebatch.tracer import Tracer
 from gearsweep_workers.graph import Node
-from gearsweep_workers.operators import BROADCASTS, POOLS, RECURRENT, REDUCTIONS, UNARY, family
+from gearsweep_workers.operators import BROADCASTS, RECURRENT, REDUCTIONS, UNARY, family
 
 Labels = Sequence[Hashable | None]
 
@@ -46,7 +46,7 @@ def _elementwise(graph: Tracer, node: Node) -> Axes:
     return Axes(inputs, [max(inputs, key=len)] * len(node.outputs), broadcasts=True)
 
 
-def _leading(*positions: int) -> AxesOf:
+def leading(*positions: int) -> AxesOf:
     """Only axis 0 is free, in the inputs at the given positions and in all outputs."""
 
     def axes(graph: Tracer, node: Node) -> Axes:
@@ -57,12 +57,6 @@ def _leading(*positions: int) -> AxesOf:
         return Axes(inputs, [[0]] * len(node.outputs))
 
     return axes
-
-
-def _pool(graph: Tracer, node: Node) -> Axes:
-    # MaxPool's indices count from the start of the whole batch.
-    has_indices = any(node.outputs[1:])
-    return Axes([], []) if has_indices else _leading(0)(graph, node)
 
 
 def _along(default: int) -> AxesOf:
@@ -86,7 +80,7 @@ def _softmax(graph: Tracer, node: Node) -> Axes:
 
 def _batch_norm(graph: Tracer, node: Node) -> Axes:
     is_training = node.attrs.get("training_mode") or any(node.outputs[1:])
-    return Axes([], []) if is_training else _leading(0)(graph, node)
+    return Axes([], []) if is_training else leading(0)(graph, node)
 
 
 def _quantise(graph: Tracer, node: Node) -> Axes:
@@ -154,7 +148,10 @@ def _gemm(graph: Tracer, node: Node) -> Axes:
     left = [None, "rows"] if node.attrs.get("transA") else ["rows", None]
     right = ["columns", None] if node.attrs.get("transB") else [None, "columns"]
     result = ["rows", "columns"]
-    return Axes([left, right, result[2 - _rank(graph, node.input(2)) :]], [result], True)
+    right_input, bias = (3, 6) if node.op == "QGemm" else (1, 2)
+    inputs: dict[int, Labels] = {0: left, right_input: right}
+    inputs[bias] = result[2 - _rank(graph, node.input(bias)) :]
+    return Axes([inputs.get(at, []) for at in range(len(node.inputs))], [result], True)
 
 
 def _einsum(graph: Tracer, node: Node) -> Axes:
@@ -181,14 +178,14 @@ def _recurrent(graph: Tracer, node: Node) -> Axes:
     )
 
 
-def _attention(graph: Tracer, node: Node) -> Axes:
-    axes = _leading(*range(len(node.inputs)))(graph, node)
+def attention(graph: Tracer, node: Node) -> Axes:
+    axes = leading(*range(len(node.inputs)))(graph, node)
     mask = [0, None, None, None][4 - _rank(graph, node.input(3)) :]
     return axes._replace(inputs=[mask if at == 3 else each for at, each in enumerate(axes.inputs)])
 
 
-def _rotary(graph: Tracer, node: Node) -> Axes:
-    return (_leading(0, 3) if node.input(3) else _leading(0, 1, 2))(graph, node)
+def rotary(graph: Tracer, node: Node) -> Axes:
+    return (leading(0, 3) if node.input(3) else leading(0, 1, 2))(graph, node)
 
 
 def _signal(graph: Tracer, node: Node) -> Axes:
@@ -205,24 +202,30 @@ ELEMENTWISE = (
     UNARY
     | BROADCASTS
     | family("Bernoulli BiasGelu Dropout FastGelu QuickGelu RandomNormalLike RandomUniformLike")
+    | family("QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid")
 )
 _IMAGES = family(
-    """Col2Im Conv ConvInteger ConvTranspose DepthToSpace FusedConv GlobalAveragePool GlobalLpPool
-    GlobalMaxPool GroupNormalization InstanceNormalization LRN QLinearConv SpaceToDepth STFT"""
+    """AveragePool Col2Im ConvInteger DepthToSpace FusedConv GlobalAveragePool GlobalLpPool
+    GlobalMaxPool GroupNormalization InstanceNormalization LpPool LRN QLinearAveragePool
+    QLinearConv QLinearGlobalAveragePool SpaceToDepth STFT"""
 )
-_NORMS = family("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+_NORMS = family(
+    """LayerNormalization RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization
+    SkipSimplifiedLayerNormalization"""
+)
 
 AXES: dict[str, AxesOf] = {
-    "Attention": _attention,
     "BatchNormalization": _batch_norm,
+    "Compress": lambda graph, node: (
+        _along(0)(graph, node) if "axis" in node.attrs else Axes([], [])
+    ),
     "CumSum": lambda graph, node: all_but(graph, node, graph.argument(node, "axis") or ()),
-    "DeformConv": _leading(0, 2, 4),
+    "DeformConv": leading(0, 2, 4),
     "Det": lambda graph, node: all_but(graph, node, [-2, -1]),
     "DFT": _signal,
     "Einsum": _einsum,
     "GatherElements": lambda graph, node: all_but(graph, node, [node.attrs.get("axis", 0)], 2),
-    "Gemm": _gemm,
-    "GridSample": _leading(0, 1),
+    "GridSample": leading(0, 1),
     "LpNormalization": _along(-1),
     "MatMulNBits": _along(-1),
     "MeanVarianceNormalization": lambda g, node: all_but(
@@ -232,18 +235,17 @@ AXES: dict[str, AxesOf] = {
     "Pad": _pad,
     "QLinearMatMul": _matmul(3),
     "ReverseSequence": _reverse_sequence,
-    "RotaryEmbedding": _rotary,
     "ScatterElements": lambda graph, node: all_but(graph, node, [node.attrs.get("axis", 0)], 3),
     "TopK": _along(-1),
     "Transpose": _transpose,
     "Trilu": lambda graph, node: all_but(graph, node, [-2, -1]),
     **dict.fromkeys(("ArgMax", "ArgMin", *REDUCTIONS), _reduce),
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _quantise),
+    **dict.fromkeys(("Gemm", "QGemm"), _gemm),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax),
     **dict.fromkeys(("MatMul", "MatMulInteger"), _matmul(1)),
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(_IMAGES, _leading(0)),
+    **dict.fromkeys(_IMAGES, leading(0)),
     **dict.fromkeys(_NORMS, _layer_norm),
-    **dict.fromkeys(POOLS, _pool),
     **dict.fromkeys(RECURRENT, _recurrent),
 }

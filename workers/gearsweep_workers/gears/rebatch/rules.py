@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
 from gearsweep_workers.gears.kernels import slice_along
 from gearsweep_workers.gears.rebatch import axes as labelled
-from gearsweep_workers.gears.rebatch.axes import AXES, Axes, AxesOf, Labels, all_but
+from gearsweep_workers.gears.rebatch.axes import AXES, Axes, AxesOf, Labels, all_but, leading
 from gearsweep_workers.gears.rebatch.tracer import NotStatic, Place, Rule, Tracer
 from gearsweep_workers.graph import Node
+from gearsweep_workers.operators import family
 
 # Operators that keep their form.
 
@@ -55,12 +56,12 @@ def aligned(graph: Tracer, node: Node, axes: Axes) -> Node:
 
 def on_a_free_axis(graph: Tracer, name: str, labels: Labels, node: Node) -> str:
     free = [axis for axis, label in enumerate(labels) if label is not None]
-    if not free or not graph.places[name].loose:
+    if not free or not graph.is_movable(name):
         raise graph.mixes_samples(node)
     dims = graph.dims(name)
     in_place = [p for p in _places_after(graph.elements_before(name), dims, 1) if p.axis in free]
     place = min(in_place or map(Place, free), key=lambda place: dims[place.axis] != 1)
-    return graph.moved(name, place._replace(loose=True))
+    return graph.moved(name, place._replace(loose=True, stowed=True))
 
 
 def _given_the_axis(
@@ -98,8 +99,8 @@ def _reshape(graph: Tracer, node: Node) -> None:
     # A 1 that is left may be another of the input's: [1,1,4] with the batch on axis 1, to [1,4].
     ones = sum(own[each.axis] == 1 for each in _places_after(before, own, batch))
     is_doubtful = ones > (own[place.axis] == 1)
-    if node.op == "Flatten":
-        side = place.axis >= len(graph.dims(data)[: node.attrs.get("axis", 1)])
+    if node.op == "Flatten" and (rows := own[: node.attrs.get("axis", 1)]):
+        side = place.axis >= len(rows)
         found = [each for each in found if each.axis == side]
     # An axis of its own is what the author meant, if there is one: [1,16,1,1] to [1,16].
     found = [each for each in found if dims[each.axis] == batch] or found
@@ -116,12 +117,18 @@ def _reshape(graph: Tracer, node: Node) -> None:
     graph.add(Node("Reshape", (data, target), node.outputs, name=node.name))
 
 
+def _drop_batch_axis(graph: Tracer, node: Node) -> None:
+    _reshape(graph, node)
+    name = node.outputs[0]
+    graph.places[name] = graph.places[name]._replace(loose=True, stowed=True)
+
+
 def _squeeze(graph: Tracer, node: Node) -> None:
     dims = graph.dims(node.inputs[0])
     dropped = graph.argument(node, "axes") or [at for at, size in enumerate(dims) if size == 1]
     labels = all_but(graph, node, dropped).inputs[0]
     if labels[graph.places[node.inputs[0]].axis] is None:
-        _reshape(graph, node)
+        _drop_batch_axis(graph, node)
     else:
         axes = Axes([labels], [[label for label in labels if label is not None]])
         graph.add(graph.with_arguments(aligned(graph, node, axes), axes=dropped))
@@ -168,6 +175,12 @@ def _resize(graph: Tracer, node: Node) -> None:
     graph.add(node)
 
 
+def _affine_grid(graph: Tracer, node: Node) -> None:
+    size = graph.grown(graph.argument(node, "size") or (), 0)
+    node = aligned(graph, node, Axes([[0, None, None]], [[0]]))
+    graph.add(graph.with_arguments(node, size=size))
+
+
 # Operators that cut or join. Along the batch's own axis they must keep whole batches together.
 
 
@@ -184,6 +197,10 @@ def _block(graph: Tracer, name: str, place: Place) -> int:
 
 def _slice(graph: Tracer, node: Node) -> None:
     data = node.inputs[0]
+    if not all(name in graph.constants for name in node.inputs[1:3]):
+        listed = graph.argument(node, "axes") or range(graph.size_along(node.inputs[1], 0))
+        graph.add(aligned(graph, node, all_but(graph, node, listed)))
+        return
     starts, ends = (graph.argument(node, name) or [] for name in ("starts", "ends"))
     axes = graph.argument(node, "axes") or list(range(len(starts)))
     steps = graph.argument(node, "steps") or [1] * len(starts)
@@ -256,6 +273,8 @@ def _gather(graph: Tracer, node: Node) -> None:
     axis = node.attrs.get("axis", 0) % len(dims)
     if place is None or (indices not in graph.places and (place.axis != axis or place.loose)):
         graph.add(aligned(graph, node, labelled.gather(graph, node)))
+    elif place.axis == axis and dims[axis] == 1 and not graph.shape(indices):
+        _drop_batch_axis(graph, node)  # x[0] is a Squeeze.
     elif place.axis == axis and dims[axis] == graph.source_size:
         raise graph.mixes_samples(node)
     elif indices in graph.constants and (row := _row_axis(graph, node, axis)) is not None:
@@ -331,7 +350,31 @@ def _scatter_nd(graph: Tracer, node: Node) -> None:
     _finish(graph, node, graph.op("ScatterND", *inputs, **node.attrs), place)
 
 
+def _unless(is_awkward: Callable[[Tracer, Node], object], axes_of: AxesOf) -> Rule:
+    """Run the forms of an operator that cannot take a batch once for each sample."""
+    usual = _by_labels(axes_of)
+    return lambda g, node: g.per_sample(node) if is_awkward(g, node) else usual(g, node)
+
+
+def _has_a_filter_per_sample(graph: Tracer, node: Node) -> bool:
+    return not graph.places.keys().isdisjoint(node.inputs[1:])
+
+
+_PER_SAMPLE = family(
+    """CenterCropPad EmbedLayerNormalization FusedMatMul MaxRoiPool MaxUnpool MultiHeadAttention
+    QLinearConcat QLinearSoftmax RoiAlign"""
+)
+
 RULES: dict[str, Rule] = {
+    **{op: _by_labels(axes_of) for op, axes_of in AXES.items()},
+    **dict.fromkeys(_PER_SAMPLE, Tracer.per_sample),
+    # MaxPool's indices count from the start of the whole batch.
+    "MaxPool": _unless(lambda _, node: any(node.outputs[1:]), leading(0)),
+    # ONNX Runtime has operators of these names with other inputs.
+    "Attention": _unless(lambda _, node: node.domain, labelled.attention),
+    "RotaryEmbedding": _unless(lambda _, node: node.domain, labelled.rotary),
+    **dict.fromkeys(("Conv", "ConvTranspose"), _unless(_has_a_filter_per_sample, leading(0))),
+    "AffineGrid": _affine_grid,
     "Concat": _concat,
     "Expand": _expand,
     "Gather": _gather,
@@ -344,5 +387,4 @@ RULES: dict[str, Rule] = {
     "Unsqueeze": _unsqueeze,
     **dict.fromkeys(("Flatten", "Reshape"), _reshape),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
-    **{op: _by_labels(axes_of) for op, axes_of in AXES.items()},
 }

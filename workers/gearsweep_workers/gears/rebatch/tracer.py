@@ -23,6 +23,8 @@ class Place(NamedTuple):
     outer: int = 1
     loose: bool = False
     """Set where a batch of 1 fits elsewhere equally well, as in [5,1,8] reshaped to [5,8]."""
+    stowed: bool = False
+    """Set where the model has done away with its batch axis, and we only keep samples apart."""
 
 
 Rule = Callable[["Tracer", Node], None]
@@ -54,19 +56,57 @@ class Tracer(Builder):
 
     def trace(self, node: Node) -> None:
         if self.places.keys().isdisjoint(node.reads()):
-            if operators.is_random(node) and node.op != "Dropout":
+            if not operators.is_random(node) or node.op == "Dropout":
+                self.add(node)
+            elif self._can_draw_per_sample(node):
+                self.per_sample(node)
+            else:
                 raise Unsupported(f"{node} draws noise for one batch, which all would then share")
-            self.add(node)
             return
         if node.op not in self._rules or node.domain not in ("", "com.microsoft"):
             raise self.no_rule(node)
         try:
-            self._rules[node.op](self, node)
+            self._apply_rule(node)
         except (NotStatic, operators.NotConstant):
             raise Unsupported(
                 f"the batch cannot be traced through {node}, whose sizes depend on the data: "
                 "export the model with an open batch size"
             ) from None
+
+    def _can_draw_per_sample(self, node: Node) -> bool:
+        noise = self.source.type(node.outputs[0])
+        has_batch_axis = noise.is_static and noise.dims[:1] == (1,) and self.source_size == 1
+        return has_batch_axis and "seed" not in node.attrs  # Seeded copies would all draw alike.
+
+    def _apply_rule(self, node: Node) -> None:
+        try:
+            self._rules[node.op](self, node)
+        except InvalidGear:
+            if node.graphs or not any(map(self.is_movable, self.places.keys() & node.inputs)):
+                raise
+            self.per_sample(node)
+
+    def is_movable(self, name: str) -> bool:
+        """Say whether a batch of 1 has no axis of its own, along which samples could be mixed."""
+        place = self.places[name]
+        return place.loose or (self.source_size == 1 and self.shape(name)[place.axis] != 1)
+
+    def per_sample(self, node: Node) -> None:
+        """Add one copy of a node for each sample."""
+        shapes = {name: self.dims(name) for name in node.outputs if name}
+        if self.source_size > 1 or not all(dims and all(dims) for dims in shapes.values()):
+            raise self.mixes_samples(node)
+        stacks = {name: self.exposed(name) for name in node.inputs if name in self.places}
+        copies = []
+        for sample in range(self.size):
+            own = {name: self.op("Gather", stack, indices=sample) for name, stack in stacks.items()}
+            inputs = tuple(own.get(name, name) for name in node.inputs)
+            copies.append({name: self.fresh(name) for name in shapes})
+            outputs = tuple(copies[-1].get(name, "") for name in node.outputs)
+            self.add(Node(node.op, inputs, outputs, node.attrs, domain=node.domain))
+        for name, dims in shapes.items():
+            self.add(Node("Concat", tuple(copy[name] for copy in copies), (name,), {"axis": 0}))
+            self.places[name] = Place(0, loose=True, stowed=dims[0] != 1)
 
     def no_rule(self, node: Node) -> Unsupported:
         return Unsupported(f"{node} has no batch rule: export the model with an open batch size")

@@ -51,6 +51,11 @@ def _as_output(tracer: Tracer, name: str, wanted: object) -> str:
     axis, shape = place.axis, tracer.shape(name)
     if isinstance(wanted, int) and -len(shape) <= wanted < len(shape):
         axis = wanted % len(shape)
+    elif place.stowed and 1 not in shape:
+        raise InvalidGear(
+            f"output {name!r} {shape_text(shape)} has no batch axis, so the model only holds for "
+            "a batch of 1, unless `batch_axes` names an axis along which to join its samples"
+        )
     elif place.loose and (shape[0] == 1 or shape[axis] != 1):
         axis = shape.index(1) if 1 in shape else 0
     if (axis, 1) == place[:2]:
