@@ -37,6 +37,12 @@ def test_a_baked_batch_is_merged_after_rebatching(tmp_path):
     assert converted.assert_passed().row.merged_verification == "passed"
 
 
+def test_an_output_that_is_listed_twice_is_merged(tmp_path):
+    model = parse("g (float[N] x) => (float[N] y, float[N] y) { y = Sin(x) }")
+    converted = convert(model, tmp_path, {"x": [2]}, {"x": [3]}, merge=True)
+    assert converted.row.merged_verification == "passed"
+
+
 def test_nothing_is_merged_when_a_gear_fails(tmp_path):
     gears = {"x": [1, 2, 64]}, {"x": [1, 2, 65]}
     converted = convert(parse(LAYER, w=(64, 64)), tmp_path, *gears, merge=True)

@@ -60,6 +60,7 @@ def test_a_corrupted_gear_is_caught_and_leaves_no_file(damage, clue, monkeypatch
     assert (gear.error_kind, gear.verification, gear.path) == ("mismatch", "mismatch", None)
     assert "after the gears stage" in gear.error
     assert clue in gear.error
+    assert (gear.max_error is not None) == ("to differ" in clue)
     assert not list(converted.folder.iterdir())
 
 

@@ -43,3 +43,7 @@ class Mismatch(ModelError):
     """A gear does not compute what its source computes."""
 
     kind = ErrorKind.MISMATCH
+
+    def __init__(self, message: str, max_error: float | None = None) -> None:
+        super().__init__(message)
+        self.max_error = max_error

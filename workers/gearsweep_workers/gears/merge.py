@@ -62,8 +62,8 @@ class _Merger(Builder):
                 )
         if all(self._types[name].is_static for name in self._inputs):
             return self.source  # One gear: its declared shapes already refuse all others.
-        # An input that is also an output needs no branch, and could not be defined twice.
-        self._outputs = tuple(name for name in self._outputs if name not in self._inputs)
+        # An output may be listed twice, or be an input, but cannot be defined twice.
+        self._outputs = tuple(dict.fromkeys(n for n in self._outputs if n not in self._inputs))
         self._choose(self._gear_number(), range(len(self._gears)), self._outputs)
         source = self.source
         graph = Graph(self.nodes, self._inputs, source.graph.outputs, source.graph.name)

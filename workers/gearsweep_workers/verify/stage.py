@@ -44,6 +44,7 @@ class VerifyStage:
             finding = self._check(path, laid.model, gear, laid)
         except Mismatch as error:
             row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
+            row.max_error = error.max_error
             stage = self._first_wrong_stage(gear, laid)
             raise Mismatch(f"after the {stage} stage, {error}") from None
         caveat = None if finding.verdict == Verdict.SKIPPED else gear.caveat

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -130,7 +131,8 @@ class Verifier:
                 )
             elif fault:
                 first = self._first_difference(trial, expected.feeds) or name
-                raise Mismatch(f"output {name!r} {fault}; the first tensor to differ is {first!r}")
+                message = f"output {name!r} {fault}; the first tensor to differ is {first!r}"
+                raise Mismatch(message, gap if math.isfinite(gap) else None)
             largest = max(largest, gap)
             prints.append(self._tolerance.fingerprint(name, outputs[name]))
         return Finding(Verdict.INCONCLUSIVE if doubt else Verdict.PASSED, doubt, largest, prints)
