@@ -36,7 +36,9 @@ class Scheduler:
         self._local_slots = min(order.local_slots, len(jobs))
         if is_local(address):
             cores = min(workers or machine.cores(), machine.cores())
-            self._plan = replace(self._plan, threads=max(1, cores // self._local_slots))
+            # A second thread lets the last, slow model use a core that has run out of models.
+            threads = max(min(2, cores), cores // self._local_slots)
+            self._plan = replace(self._plan, threads=threads)
             workers, self._memory = self._local_slots, machine.memory_bytes() * _SHARE_OF_MEMORY
         self._may_work_here = address is None and is_local(address) and not needs.resources
         self._cluster = Cluster(self._plan, needs, address, workers)
