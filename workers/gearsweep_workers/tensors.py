@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +16,9 @@ from gearsweep_workers.dtypes import DType, Type, byte_count
 from gearsweep_workers.errors import BadInput, Unsupported
 
 Array = npt.NDArray[Any]
+
+CHUNK_BYTES = 1 << 19
+"""Small enough to stay in the processor's cache, which makes a copy faster than sendfile's."""
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:
@@ -34,23 +36,19 @@ class FileRange:
             file.seek(self.offset)
             return file.read(self.length)
 
-    def copy_to(self, target: BinaryIO) -> None:
-        """Append the range to an open file, inside the kernel where the platform can."""
-        target.flush()
-        offset, end = self.offset, self.offset + self.length
-        with self.path.open("rb", buffering=0) as source:
-            while offset < end:
-                sent = _send(source, target, offset, end - offset)
-                if not sent:
+    def chunks(self) -> Iterator[bytes]:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset)
+            left = self.length
+            while left:
+                if not (chunk := file.read(min(left, CHUNK_BYTES))):
+                    end = self.offset + self.length
                     raise BadInput(f"{self.path.name} ends before byte {end}: it is truncated")
-                offset += sent
-        target.seek(0, os.SEEK_END)
+                left -= len(chunk)
+                yield chunk
 
-
-def _send(source: BinaryIO, target: BinaryIO, offset: int, length: int) -> int:
-    if os.uname().sysname == "Linux":  # Elsewhere sendfile writes only to sockets.
-        return os.sendfile(target.fileno(), source.fileno(), offset, length)
-    return target.write(os.pread(source.fileno(), min(length, 1 << 24), offset))
+    def copy_to(self, target: BinaryIO) -> None:
+        target.writelines(self.chunks())
 
 
 Data = bytes | FileRange | Callable[[], Array] | tuple[bytes, ...] | None

@@ -12,14 +12,13 @@ from google.protobuf.message import DecodeError
 
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge import ir_pb2 as ir
-from gearsweep_workers.tensors import FileRange, Tensor
+from gearsweep_workers.tensors import CHUNK_BYTES, FileRange, Tensor
 from gearsweep_workers.wire import Route, field_head, fields, lift_bytes
 
 Piece = bytes | FileRange | Tensor
 """A part of a file that is yet to be written."""
 
 MAX_MESSAGE_BYTES = 2**31 - 1
-_CHUNK_BYTES = 1 << 20
 _PATH_TO_DATA = (
     ir.ModelDef.GRAPH_FIELD_NUMBER,
     ir.GraphDef.OP_FIELD_NUMBER,
@@ -46,14 +45,10 @@ def as_piece(tensor: Tensor) -> Piece:
 
 
 def chunks(piece: Piece) -> Iterator[bytes]:
-    starts = range(0, _length(piece), _CHUNK_BYTES)
     if isinstance(piece, FileRange):
-        for start in starts:
-            length = min(_CHUNK_BYTES, piece.length - start)
-            yield FileRange(piece.path, piece.offset + start, length).read()
-    else:
-        data = piece if isinstance(piece, bytes) else piece.raw()
-        yield from (data[start : start + _CHUNK_BYTES] for start in starts)
+        return piece.chunks()
+    data = piece if isinstance(piece, bytes) else piece.raw()
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
 def write_file(path: Path, pieces: Iterable[Piece]) -> Path:

@@ -50,9 +50,7 @@ class OnnxWriter(GearWriter):
 
     def _share(self, weights: dict[str, Tensor], graph: GraphProto) -> None:
         if any(tensor.data not in self._offsets for tensor in weights.values()):
-            # Not in append mode, which the kernel's file-to-file copy refuses.
-            with (self._folder / WEIGHTS_FILE).open("r+b" if self._offsets else "wb") as file:
-                file.seek(0, 2)
+            with (self._folder / WEIGHTS_FILE).open("ab") as file:
                 for tensor in weights.values():
                     self._store(tensor, file)
         for name, tensor in weights.items():
@@ -82,7 +80,7 @@ def _stays_inline(tensor: Tensor) -> bool:
 
 
 def _write_embedded(path: Path, proto: ModelProto, weights: dict[str, Tensor]) -> None:
-    """Write the framing by hand, so that weights go from file to file and not through memory."""
+    """Write the framing by hand, so that weights go from file to file, and are never held whole."""
     heads = []
     for name, tensor in weights.items():
         head = TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape).SerializeToString()
