@@ -57,6 +57,11 @@ def is_random(node: Node) -> bool:
     return not node.domain and (node.op in RANDOM or (node.op == "Dropout" and bool(node.input(2))))
 
 
+def scan_axis(node: Node, attribute: str, index: int) -> int:
+    axes = node.attrs.get(attribute, ())
+    return int(axes[index]) if index < len(axes) else 0
+
+
 class NotConstant(Exception):
     """An operator's argument is only known at run time."""
 

@@ -13,6 +13,7 @@ from gearsweep_workers.errors import BadInput, InvalidGear
 from gearsweep_workers.gears.site import LONGEST_ARGUMENT
 from gearsweep_workers.graph import Graph, Node
 from gearsweep_workers.graph_edits import defined_names, renamed
+from gearsweep_workers.operators import scan_axis
 from gearsweep_workers.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -315,11 +316,6 @@ def _scan(gear: Specialiser, node: Node) -> bool:
         types.append(_stacked(gear.types[name], axis, sizes[0] if sizes else None))
     gear.keep(node.replace(graphs={"body": body}), types)
     return True
-
-
-def scan_axis(node: Node, attribute: str, index: int) -> int:
-    axes = node.attrs.get(attribute, ())
-    return int(axes[index]) if index < len(axes) else 0
 
 
 HANDLERS: dict[str, Handler] = {"If": _if, "Loop": _loop, "Scan": _scan}

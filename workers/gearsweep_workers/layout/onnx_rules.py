@@ -309,15 +309,11 @@ def _ties(node: Node, model: Model) -> list[Tie]:
             starts = [Place(node, "inputs", first_in + at), Place(body, "inputs", first_in + at)]
             ties.append(Tie(starts + results))
         else:
-            ties.append(Tie(results, _scan_axis(node, "scan_output_axes", at - carried)))
+            ties.append(Tie(results, operators.scan_axis(node, "scan_output_axes", at - carried)))
     for at in range(carried, carried + scanned):
         slices = [Place(node, "inputs", at), Place(body, "inputs", at)]
-        ties.append(Tie(slices, _scan_axis(node, "scan_input_axes", at - carried)))
+        ties.append(Tie(slices, operators.scan_axis(node, "scan_input_axes", at - carried)))
     return ties
-
-
-def _scan_axis(node: Node, name: str, at: int) -> int:
-    return int(node.attrs[name][at]) if name in node.attrs else 0
 
 
 def _stated_formats(node: Node, model: Model) -> dict[int, str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gearsweep_workers.gears.control_flow import scan_axis
 from gearsweep_workers.gears.rebatch.rules import on_a_free_axis
 from gearsweep_workers.gears.rebatch.tracer import Place, Rule, Tracer
 from gearsweep_workers.graph import Graph, Node
 from gearsweep_workers.graph_edits import defined_names
+from gearsweep_workers.operators import scan_axis
 
 Places = Sequence[Place | None]
 
