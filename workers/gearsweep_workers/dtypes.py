@@ -5,6 +5,8 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple, cast
 
+INT64_MAX = 2**63 - 1
+
 
 class DType(IntEnum):
     UNDEFINED = 0
@@ -112,6 +114,11 @@ def _is_static(shape: Shape | None) -> bool:
 @lru_cache(maxsize=1 << 14)
 def _nbytes(value: Type) -> int:
     return byte_count(value.dtype, math.prod(value.dims)) if value.is_static else 0
+
+
+def plain_sizes(shape: Shape) -> list[int]:
+    """Return a shape as tables and GE files spell it, with -1 for each open dim."""
+    return [dim if isinstance(dim, int) else -1 for dim in shape]
 
 
 def shape_text(shape: Shape | None) -> str:

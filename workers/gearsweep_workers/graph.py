@@ -154,6 +154,10 @@ class Model:
     def node_count(self) -> int:
         return sum(len(graph.nodes) for graph in self.graph.all_graphs())
 
+    def producers(self) -> dict[str, Node]:
+        """Map each value that a node makes, at any depth, to that node."""
+        return {name: node for node in self.graph.walk() for name in node.outputs}
+
     def consumers(self) -> Mapping[str, list[Node]]:
         """Map each value to the nodes, at any depth, that list it as an input."""
         found = defaultdict(list)

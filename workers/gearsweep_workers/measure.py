@@ -6,22 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from gearsweep_workers.dtypes import UNKNOWN, Shape, Type, dtype_name
+from gearsweep_workers.dtypes import INT64_MAX, UNKNOWN, Type, dtype_name, plain_sizes
 from gearsweep_workers.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.operators import BROADCASTS, POOLS, RECURRENT, REDUCTIONS, UNARY, family
 from gearsweep_workers.rows import GearRow, OpRow, Port
 
-_MAX_INT64 = 2**63 - 1
 _MAX_CAUSES = 20
 
 
 def port(name: str, value: Type, format_name: str = "ND") -> Port:
     dtype = "composite" if value.composite else dtype_name(value.dtype)
-    return Port(name, dtype, _sizes(value.shape), format_name)
-
-
-def _sizes(shape: Shape | None) -> list[int] | None:
-    return None if shape is None else [dim if isinstance(dim, int) else -1 for dim in shape]
+    return Port(name, dtype, None if value.shape is None else plain_sizes(value.shape), format_name)
 
 
 def measure(model: Model, row: GearRow, formats: Mapping[str, str]) -> list[OpRow]:
@@ -37,7 +32,7 @@ def measure(model: Model, row: GearRow, formats: Mapping[str, str]) -> list[OpRo
         if row.conversions is None:
             conversions = [node for node in nodes if node.op == "TransData"]
             row.conversions = len(conversions)
-            row.conversion_bytes = min(sum(map(summary.output_bytes, conversions)), _MAX_INT64)
+            row.conversion_bytes = min(sum(map(summary.output_bytes, conversions)), INT64_MAX)
     else:
         row.inputs, row.outputs = (
             [port(name, model.type(name), formats.get(name, "ND")) for name in names]
@@ -46,8 +41,8 @@ def measure(model: Model, row: GearRow, formats: Mapping[str, str]) -> list[OpRo
         counts = Counter([(node.domain, node.op) for node in nodes])
         cast_bytes = sum(model.type(node.outputs[0]).nbytes for node in casts)
     row.nodes = sum(counts.values())
-    row.casts, row.cast_bytes = len(casts), min(cast_bytes, _MAX_INT64)
-    row.peak_activation_bytes = min(_peak_bytes(model, model.graph), _MAX_INT64)
+    row.casts, row.cast_bytes = len(casts), min(cast_bytes, INT64_MAX)
+    row.peak_activation_bytes = min(_peak_bytes(model, model.graph), INT64_MAX)
     _report_dynamic(model, nodes, row)
     return [
         OpRow(model=row.model, gear=row.gear, domain=domain, type=op, count=count)
@@ -102,7 +97,7 @@ _PER_INPUT = (REDUCTIONS | POOLS) | family(
 
 def flops(model: Model) -> int:
     """Count arithmetic: two for a multiply-add, one an element otherwise, each subgraph once."""
-    return min(sum(_node_flops(model, node) for node in model.graph.walk()), _MAX_INT64)
+    return min(sum(_node_flops(model, node) for node in model.graph.walk()), INT64_MAX)
 
 
 def _node_flops(model: Model, node: Node) -> int:

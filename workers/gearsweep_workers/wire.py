@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
@@ -15,9 +17,16 @@ A replacement gets the offset and length of the bytes, and returns whole encoded
 """
 
 LIFT_FROM_BYTES = 1024
+MAX_MESSAGE_BYTES = 2**31 - 1
 _MAX_NESTING = 100  # Protobuf's own limit.
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+        yield buffer
 
 
 def varint(number: int) -> bytes:

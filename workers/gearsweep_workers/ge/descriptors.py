@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from gearsweep_workers.dtypes import DType, Shape, Type
+from gearsweep_workers.dtypes import DType, Shape, Type, plain_sizes
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge import ir_pb2 as ir
@@ -120,7 +120,7 @@ class Descriptor:
             result = replace(result, dtype=dtype, origin_dtype=dtype)
         if value_type.shape is None:
             return replace(result, shape=UNKNOWN_RANK) if encoded is None else result
-        dims = tuple(dim if isinstance(dim, int) else -1 for dim in value_type.shape)
+        dims = tuple(plain_sizes(value_type.shape))
         if value_type.shape == own.shape and self.origin_shape is not None:
             return result
         shape = self.shape if value_type.shape == own.shape else result._storage_shape(dims)

@@ -17,15 +17,13 @@ from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.ge.container import MOBILE, Container, ModelType, PartitionType, find
 from gearsweep_workers.ge.entries import by_key, text
 from gearsweep_workers.ge.pieces import (
-    MAX_MESSAGE_BYTES,
     Piece,
     Placeholders,
     length_of,
-    mapped,
 )
 from gearsweep_workers.ge.sniff import MAGIC
 from gearsweep_workers.tensors import FileRange
-from gearsweep_workers.wire import field_head, fields
+from gearsweep_workers.wire import MAX_MESSAGE_BYTES, field_head, fields, mapped
 
 _MAX_NESTING = 4
 _UNCOMPRESSED_WITH = (b"AscBackend", b"FusedAscBackend")

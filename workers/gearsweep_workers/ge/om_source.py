@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, reduce
 from pathlib import Path
 
+from gearsweep_workers.dtypes import INT64_MAX
 from gearsweep_workers.errors import BadInput, InvalidGear, Unsupported
 from gearsweep_workers.ge.attributes import read_attrs
 from gearsweep_workers.ge.container import ModelType, PartitionType, find
@@ -99,7 +100,7 @@ class OmSource(GeSource):
 
     def _total(self, name: str) -> int:
         sizes = (attrs.get(name) for attrs in self._block_attrs)
-        return min(sum(size for size in sizes if isinstance(size, int) and size > 0), 2**63 - 1)
+        return min(sum(size for size in sizes if isinstance(size, int) and size > 0), INT64_MAX)
 
     def _saved_by(self, pieces: list[Piece]) -> int:
         return length_of(self._decompressed) - length_of(pieces)

@@ -15,7 +15,6 @@ from gearsweep_workers.ge.attributes import GeTensor, descriptor_of
 from gearsweep_workers.ge.container import graph_only_file
 from gearsweep_workers.ge.om import within_limit
 from gearsweep_workers.ge.pieces import (
-    MAX_MESSAGE_BYTES,
     Piece,
     Placeholders,
     as_piece,
@@ -29,7 +28,7 @@ from gearsweep_workers.graph import Model, Names, Node
 from gearsweep_workers.options import Emit, ModelOptions
 from gearsweep_workers.source import GearWriter
 from gearsweep_workers.tensors import Data, FileRange, Tensor
-from gearsweep_workers.wire import LIFT_FROM_BYTES
+from gearsweep_workers.wire import LIFT_FROM_BYTES, MAX_MESSAGE_BYTES
 
 SUFFIXES = {
     "air": ".air",

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -13,12 +11,11 @@ from google.protobuf.message import DecodeError
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.tensors import CHUNK_BYTES, FileRange, Tensor
-from gearsweep_workers.wire import Route, field_head, fields, lift_bytes
+from gearsweep_workers.wire import MAX_MESSAGE_BYTES, Route, field_head, fields, lift_bytes, mapped
 
 Piece = bytes | FileRange | Tensor
 """A part of a file that is yet to be written."""
 
-MAX_MESSAGE_BYTES = 2**31 - 1
 _PATH_TO_DATA = (
     ir.ModelDef.GRAPH_FIELD_NUMBER,
     ir.GraphDef.OP_FIELD_NUMBER,
@@ -65,12 +62,6 @@ def write_file(path: Path, pieces: Iterable[Piece]) -> Path:
         path.unlink(missing_ok=True)
         raise
     return path
-
-
-@contextmanager
-def mapped(path: Path) -> Iterator[mmap.mmap]:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-        yield buffer
 
 
 class Placeholders:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gearsweep_workers.dtypes import DType, dtype_name
+from gearsweep_workers.dtypes import DType, dtype_name, plain_sizes
 from gearsweep_workers.ge import enums
 from gearsweep_workers.ge.attributes import NamedAttrs
 from gearsweep_workers.ge.descriptors import Descriptor
@@ -65,8 +65,7 @@ def ports(model: Model) -> tuple[list[Port], list[Port]]:
         dtype = dtype_name(value_type.dtype)
         if value_type.dtype == DType.UNDEFINED:
             dtype = enums.schema_name(descriptor.dtype).removeprefix("DT_").lower()
-        dims = value_type.shape
-        shape = None if dims is None else [dim if isinstance(dim, int) else -1 for dim in dims]
+        shape = None if value_type.shape is None else plain_sizes(value_type.shape)
         return Port(name, dtype, shape, str(descriptor.format))
 
     # A RefData that an operator writes to is a node of the graph, and still an input of the model.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
-from gearsweep_workers.dtypes import Dim, Shape, Type, shape_text
+from gearsweep_workers.dtypes import INT64_MAX, Dim, Shape, Type, shape_text
 from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.gears.request_pattern import (
     Gear,
@@ -23,7 +23,6 @@ from gearsweep_workers.gears.request_pattern import (
 )
 from gearsweep_workers.gears.request_syntax import (
     COMPANIONS,
-    INT64_MAX,
     Range,
     Request,
     parse_request,

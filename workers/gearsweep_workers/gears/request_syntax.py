@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from gearsweep_workers.dtypes import INT64_MAX
 from gearsweep_workers.errors import InvalidGear
 from gearsweep_workers.options import ModelOptions
 
 MAX_GEARS = 1024
-INT64_MAX = 2**63 - 1
 FORMATS = ("NCHW", "NHWC", "ND", "NCDHW", "NDHWC")
 
 Values = tuple[int, ...]

@@ -43,7 +43,7 @@ def written_bytes(node: Node, model: Model) -> int:
 
 def list_conversions(model: Model) -> list[Conversion]:
     """Describe each conversion, by the reason recorded for it or else by its neighbours."""
-    writers = {name: node for node in model.graph.walk() for name in node.outputs}
+    writers = model.producers()
     readers = model.consumers()
     found = []
     for node in conversion_nodes(model):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from gearsweep_workers.dtypes import DType
 from gearsweep_workers.errors import BadInput
 from gearsweep_workers.side_files import SideFiles
 from gearsweep_workers.tensors import Array, FileRange, Tensor
-from gearsweep_workers.wire import LIFT_FROM_BYTES, Route, lift_bytes
+from gearsweep_workers.wire import LIFT_FROM_BYTES, Route, lift_bytes, mapped
 
 _THIS_FILE = "\0"
 
@@ -51,9 +50,9 @@ def is_text(path: Path) -> bool:
 def parse_file(path: Path) -> ModelProto:
     if is_text(path):
         return _parse_text(path)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+    with mapped(path) as buffer:
         try:
-            model = ModelProto.FromString(lift_bytes(mapped, 0, len(mapped), _WEIGHTS))
+            model = ModelProto.FromString(lift_bytes(buffer, 0, len(buffer), _WEIGHTS))
         except DecodeError as error:
             raise BadInput(
                 f"the file is truncated or is not an ONNX model ({error}): "

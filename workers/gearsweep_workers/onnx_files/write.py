@@ -15,11 +15,10 @@ from gearsweep_workers.graph import OUR_DOMAIN, Function, Graph, Model, Names, N
 from gearsweep_workers.onnx_files.protos import attribute_protos, type_proto
 from gearsweep_workers.source import GearWriter
 from gearsweep_workers.tensors import Data, Tensor
-from gearsweep_workers.wire import LIFT_FROM_BYTES, field_head
+from gearsweep_workers.wire import LIFT_FROM_BYTES, MAX_MESSAGE_BYTES, field_head
 
 WEIGHTS_FILE = "weights.bin"
 _ALIGNMENT = 64
-_MAX_MESSAGE_BYTES = 2**31 - 1
 _LONGEST_INLINE_LIST = 4096
 _IR_WITH_UNLISTED_CONSTANTS = 4
 _IR_WITH_OVERLOADS = 10
@@ -91,7 +90,7 @@ def _write_embedded(path: Path, proto: ModelProto, weights: dict[str, Tensor]) -
     proto.ClearField("graph")
     length = len(graph) + sum(map(len, heads)) + sum(t.nbytes for t in weights.values())
     start = proto.SerializeToString() + field_head(ModelProto.GRAPH_FIELD_NUMBER, length)
-    if len(start) + length > _MAX_MESSAGE_BYTES:
+    if len(start) + length > MAX_MESSAGE_BYTES:
         raise Unsupported(
             f"the gear would take {length / 2**30:.1f} GiB, and an ONNX file holds 2 GiB at most: "
             "use --weights shared"

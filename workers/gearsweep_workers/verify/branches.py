@@ -42,7 +42,7 @@ def _deciding_inputs(gear: Model) -> dict[str, set[float]]:
     pending = [node.inputs[0] for node in nodes if node.op == "If"]
     if not pending:
         return {}
-    producers = {name: node for node in nodes for name in node.outputs}
+    producers = gear.producers()
     producers |= {name: node for node in nodes for g in node.graphs.values() for name in g.inputs}
     reached, thresholds = set(pending), {0.0}
     while pending:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from gearsweep_workers.dtypes import DType, Type
+from gearsweep_workers.dtypes import DType, Type, plain_sizes
 from gearsweep_workers.errors import Unsupported
 from gearsweep_workers.ge.attributes import DataType
 from gearsweep_workers.ge.records import op_record
@@ -34,7 +34,7 @@ def _stored_result(call: Call) -> Sequence[int]:
     ports = op_record(call.node).outputs
     if not ports or ports[0].is_blank or ports[0].type.shape is None:
         raise Unsupported("the file holds neither its input 'shape' nor its result's shape")
-    return [dim if isinstance(dim, int) else -1 for dim in ports[0].type.shape]
+    return plain_sizes(ports[0].type.shape)
 
 
 def _flatten_range(call: Call) -> str:

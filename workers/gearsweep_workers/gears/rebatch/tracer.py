@@ -52,7 +52,7 @@ class Tracer(Builder):
         """The values that loops carry, and the place that each was first asked to have."""
         self._rules = rules
         self._new_shapes: dict[str, tuple[int, ...]] = {}
-        self._producers = {name: node for node in source.graph.walk() for name in node.outputs}
+        self._producers = source.producers()
 
     def trace(self, node: Node) -> None:
         if self.places.keys().isdisjoint(node.reads()):
