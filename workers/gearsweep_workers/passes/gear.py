@@ -2,18 +2,12 @@
 
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from gearsweep_workers.ir.dtypes import InputShapes
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.packing.recipes import Layout
 
-if TYPE_CHECKING:
-    from gearsweep_workers.runtimes.ort import Session
-
-Run = Callable[[Mapping[str, Any]], dict[str, Any]]
 OutputAxes = Mapping[str, int | str]
 """The axis on which an output should have its samples, for those where that is known."""
 
@@ -40,10 +34,6 @@ class Narrowing:
     """A change to narrower floats, whose error builds up by design and is judged end to end."""
 
     tolerance: float
-    rounded: "Callable[[Model, Callable[[Path], Session]], Run]"
-    """Given a way to load a file, returns a model's run with every rounding that a device makes."""
-    cause: Callable[[], str | None] | None = None
-    """Finds the node at which the narrow type fails, and the mend. None if it is not to blame."""
     leeway: float = 16
     """How many times its own scale a channel is judged on: a sum's error follows the largest."""
 
@@ -58,6 +48,9 @@ class Gear:
     notes: list[str] = field(default_factory=list)
     columns: Mapping[str, object] = field(default_factory=dict)
     """What the stages so far have to put in its row."""
+
+    cause: Callable[[], str | None] | None = None
+    """For a mismatch: finds where a narrow type fails, and the mend. None if it is not to blame."""
 
     # How it relates to its source, which is all that verification knows of the stages.
     plain: Model | None = None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,15 +89,10 @@ class GearRunner:
         measured, shown = (likeness.measured, likeness.shown) if likeness else (set(), set())
         self._likeness = likeness
         self._inner = shown.difference(model.graph.outputs)
-        load = partial(
-            session_showing,
-            threads=threads,
-            values=sorted(self._inner),
-            shapes=shapes_to_check(model, sorted(measured)),
-            isolated=isolated,
+        shapes = shapes_to_check(model, sorted(measured))
+        self._session = session_showing(
+            path, threads, values=sorted(self._inner), shapes=shapes, isolated=isolated
         )
-        narrowing = gear.narrowing
-        self._run = narrowing.rounded(written.model, load) if narrowing else load(path).run
 
     @property
     def is_random(self) -> bool:
@@ -121,7 +115,7 @@ class GearRunner:
         return None
 
     def _values_and_shapes(self, feeds: Feeds) -> tuple[dict[str, Any], dict[str, Shape]]:
-        values = self._run(feeds | in_gear_ports(feeds, self._gear))
+        values = self._session.run(feeds | in_gear_ports(feeds, self._gear))
         probes = [name for name in values if name.startswith(SHAPE_PROBE)]
         shapes = {n.removeprefix(SHAPE_PROBE): tuple(values.pop(n).tolist()) for n in probes}
         for name, shape in shapes.items():

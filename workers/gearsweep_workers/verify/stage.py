@@ -123,6 +123,7 @@ class VerifyStage:
                 self._options,
                 self._factory.plan.ranges,
                 self.data,
+                partial(self._emptied, "forms"),
                 threads=self._threads,
                 guesses_sizes=guesses_sizes,
             )
@@ -146,8 +147,7 @@ class VerifyStage:
         return verifier.check(Trial(written, gear, rigour, alone))
 
     def _blamed(self, error: Mismatch, gear: Gear, history: Sequence[tuple[str, Gear]]) -> Mismatch:
-        narrowing = gear.narrowing
-        if cause := narrowing and narrowing.cause and narrowing.cause():
+        if cause := gear.narrowing and gear.cause and gear.cause():
             stage = next(name for name, each in history if each.narrowing)
             return Mismatch(f"after the {stage} stage, {error}; {cause}", stage=stage)
         stage = self._first_wrong_stage(history)

@@ -1,10 +1,10 @@
 """The verdict on a gear: end to end first, then by parts where that cannot decide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain, count, islice, tee
+from itertools import chain, count, islice
 from pathlib import Path
 
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -13,7 +13,9 @@ from gearsweep_workers.contract.errors import InvalidGear, Mismatch, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Tensor, is_float
+from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
+from gearsweep_workers.passes.precision.rounding import truly_rounded
 from gearsweep_workers.passes.stage import Inputs
 from gearsweep_workers.runtimes.compare import (
     TYPE_TOLERANCES,
@@ -68,6 +70,7 @@ class Verifier:
         options: ModelOptions,
         ranges: Mapping[str, Mapping[int, tuple[int, int | None]]],
         data: Data,
+        new_folder: Callable[[], Path],
         *,
         threads: int = 1,
         guesses_sizes: bool = False,
@@ -78,10 +81,9 @@ class Verifier:
         self._options = options
         self._ranges = ranges
         self._data = data
+        self._new_folder = new_folder
         self._threads = threads
         self._loaded: dict[tuple[Model, bool], GearRunner] = {}
-        self._begun: dict[Model, Iterator[Expected]] = {}
-        """The cases of the gear whose inputs a stage took, so that the source runs them once."""
         self._seeds: dict[str, int] = {}
         self._checked_tables: set[Tensor] = set()
         self._digests: Digests = {}
@@ -98,11 +100,15 @@ class Verifier:
     def _original(self) -> Original:
         return Original(self._source_file, self._source.model.graph.outputs)
 
+    @cached_property
+    def _writer(self) -> OnnxWriter:
+        """Writes the forms of a gear that only verification runs, with each weight once."""
+        return OnnxWriter(self._new_folder())
+
     def inputs(self, gear: Gear, most: int) -> Inputs:
-        maker, cases = self._maker(gear), []
+        maker, cases = self._maker(gear), list[Expected]()
         with suppress(Unsupported):
-            now, later = tee(() if gear.changed_dims else self._cases(self._reference(gear)))
-            cases, self._begun = list(islice(now, most)), {gear.standard: later}
+            cases += () if gear.changed_dims else islice(self._cases(self._reference(gear)), most)
         feeds = [case.feeds for case in cases]
         feeds = feeds or [batch.feeds for batch in islice(self._data.batches(gear, maker), most)]
         source = partial(self._source_outputs, gear, cases)
@@ -134,7 +140,7 @@ class Verifier:
             if likeness := self._likeness(trial):
                 with suppress(Mismatch):  # Unless the source loads, the gear need not.
                     reference.stand_in = self._runner(trial, likeness=likeness).run_for_source
-            for case in self._begun.pop(trial.gear.standard, None) or self._cases(reference):
+            for case in self._cases(reference):
                 self._compare(trial, reference, case, record, is_first=first is None)
                 first = first or case
                 for name in record.doubts.keys() & case.outputs.keys() - first.noisy:
@@ -187,9 +193,13 @@ class Verifier:
         if trial.form not in self._loaded:
             # Other gears get only inputs that the source has survived.
             isolated = self._guesses_sizes and bool(trial.gear.changed_dims)
+            written = trial.written
+            if trial.gear.narrowing:
+                path = self._writer.write(truly_rounded(written.model), "rounded")
+                written = written._replace(path=path)
             try:
                 runner = GearRunner(
-                    trial.written, trial.gear, self._threads, isolated=isolated, likeness=likeness
+                    written, trial.gear, self._threads, isolated=isolated, likeness=likeness
                 )
             except CannotRun as error:
                 raise refusal(f"ONNX Runtime cannot load the gear: {error}") from None

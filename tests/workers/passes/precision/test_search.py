@@ -64,17 +64,17 @@ def test_what_one_gear_keeps_stays_kept_and_no_weight_is_stored_twice(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["onnx", "nhwc"])
-def test_one_narrow_run_serves_the_search_and_verification(layout, tmp_path, monkeypatch):
+def test_a_sound_gear_takes_one_trial_and_one_check(layout, tmp_path, monkeypatch):
     loads, load = [], Session.__init__
     monkeypatch.setattr(Session, "__init__", lambda *a, **k: loads.append(load(*a, **k)))
     text = "g (float[N, 4, 8, 8] x) => (float[N, 4, 6, 6] y) { c = Conv(x, w) y = Relu(c) }"
     gears = [{"x": [size, 4, 8, 8]} for size in (1, 2, 3)]
     model = parse(text, w=(4, 4, 3, 3))
     convert(model, tmp_path, *gears, precision="fp16", layout=layout).assert_passed()
-    assert len(loads) == 1 + len(gears)
+    assert len(loads) == 1 + 2 * len(gears)
 
 
-def test_a_run_that_is_shared_still_checks_declared_shapes(tmp_path, monkeypatch):
+def test_a_narrow_gear_is_held_to_its_declared_shapes(tmp_path, monkeypatch):
     def misdeclared(*arguments):
         model = retyped(*arguments)
         return replace(model, types=model.types | {"a": model.type("a")._replace(shape=(5, 64))})

@@ -1,7 +1,7 @@
 """Running the forms of one model's gears in ONNX Runtime."""
 
 from collections.abc import Callable, Collection, Mapping, Set
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,12 @@ from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Array, Tensor, numpy_type
 from gearsweep_workers.onnx.write import OnnxWriter
-from gearsweep_workers.passes.gear import Run
 from gearsweep_workers.passes.precision.dialect import Runnable
 from gearsweep_workers.passes.precision.network import Network
 from gearsweep_workers.passes.precision.probes import NOT_RUN, with_peaks
 from gearsweep_workers.passes.precision.rounding import truly_rounded
 from gearsweep_workers.runtimes.compare import Outputs, flattened
 from gearsweep_workers.runtimes.ort import CannotRun, Session
-from gearsweep_workers.runtimes.showing import session_showing, shapes_to_check
 
 Feeds = Mapping[str, Array]
 Probe = Callable[[Model, Set[str]], tuple[Model, dict[str, str]]]
@@ -52,10 +50,6 @@ class Loaded:
         read = ((name, results[probe]) for name, probe in self._readings.items())
         return {name: each for name, each in read if each.flat[0] != NOT_RUN}
 
-    def unprobed(self, feeds: Feeds) -> dict[str, Any]:
-        probes = set(self._readings.values())
-        return {name: x for name, x in self._results(feeds).items() if name not in probes}
-
     def _results(self, given: Feeds) -> dict[str, Any]:
         feeds = {name: given[name].astype(t, copy=False) for name, t in self._dtypes.items()}
         for earlier, results in self._runs:
@@ -78,32 +72,20 @@ class Runner:
         constants = network.model.constants
         return {name: self._peak(constants[name]) for name in network.readers if name in constants}
 
-    def load(
-        self,
-        form: Runnable,
-        probe: Probe,
-        names: Collection[str],
-        load: Callable[[Path], Session] = Session,
-    ) -> Loaded:
+    def load(self, form: Runnable, probe: Probe, names: Collection[str]) -> Loaded:
         model, probes = probe(form.model, set(map(form.name, names)))
         readings = {name: probes[form.name(name)] for name in names if form.name(name) in probes}
         try:
-            return Loaded(form.model, load(self._written(model)), readings)
+            return Loaded(form.model, Session(self._written(model)), readings)
         except CannotRun as error:
             raise unmeasurable(error) from None
 
     def tried(self, form: Runnable, watched: Collection[str] = ()) -> Loaded:
-        """Load a narrow form so that its runs can serve verification too, if it is the last."""
+        """Load a narrow form under true rounding, unless it was the last to be loaded."""
         if form.model not in self._last_tried:
             self._last_tried.clear()  # A session holds on to its memory.
-            load = partial(session_showing, threads=1, shapes=shapes_to_check(form.model))
-            self._last_tried[form.model] = self.load(rounded_form(form), with_peaks, watched, load)
+            self._last_tried[form.model] = self.load(rounded_form(form), with_peaks, watched)
         return self._last_tried[form.model]
-
-    def rounded(self, model: Model, load: Callable[[Path], Session]) -> Run:
-        tried = self._last_tried.get(model)
-        self._last_tried.clear()
-        return tried.unprobed if tried else load(self._written(truly_rounded(model))).run
 
     def _written(self, model: Model) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """The precision stage: choose what is narrow, by measurement or by one of ATC's rules."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -71,7 +71,8 @@ class _Precision:
             model=plan.model,
             notes=gear.notes + self._notes(network, plan),
             columns={**gear.columns, **columns},
-            narrowing=self._narrowing(gear, request.dtype, cause),
+            narrowing=Narrowing(self._tolerance(gear, request.dtype)),
+            cause=cause,
         )
 
     def _as_it_is(self, gear: Gear) -> Gear:
@@ -82,12 +83,9 @@ class _Precision:
         if any(tensor.data is None for tensor in model.constants.values()):
             return gear  # The range of stand-ins says nothing of the weights that are left out.
         dtype = _narrowest_result(gear.standard) or (DType.FLOAT16 if ports else None)
+        narrowing = Narrowing(self._tolerance(gear, dtype)) if dtype else None
         cause = partial(self._cause_in_source, gear)
-        narrowing = self._narrowing(gear, dtype, cause) if dtype else None
-        return replace(gear, model=model, narrowing=narrowing)
-
-    def _narrowing(self, gear: Gear, dtype: int, cause: Callable[[], str | None]) -> Narrowing:
-        return Narrowing(self._tolerance(gear, dtype), self._runner.rounded, cause)
+        return replace(gear, model=model, narrowing=narrowing, cause=cause)
 
     def _tolerance(self, gear: Gear, dtype: int) -> float:
         chosen = self._bench.options.tolerance
