@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,6 @@ STEP = re.compile(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 @pytest.mark.skipif(not DOWNLOADS.is_dir(), reason="scripts/tutorial-models downloads its models")
 def test_three_real_models_reach_a_gated_release(tmp_path, monkeypatch):
-    for package in ("openvino", "tokenizers"):
-        if not find_spec(package):
-            pytest.skip(f"this needs {package}, which is in the extra dev")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     (tmp_path / "downloads").symlink_to(DOWNLOADS)
     _download, *steps = STEP.findall((ROOT / "docs/tutorial.md").read_text())
