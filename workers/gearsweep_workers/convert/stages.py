@@ -9,17 +9,16 @@ from gearsweep_workers.sources.source import GearFactory
 
 
 def gear_stages(factory: GearFactory, bench: Workbench) -> list[Stage]:
-    last = layout.stages(bench)
     return [
         Stage("gears", factory.source.make),
         *opset.stages(bench),
         *user.stages(bench),
-        *_precision(factory, bench, last),
-        *last,
+        *_precision(factory, bench),
+        *layout.stages(bench),
     ]
 
 
-def _precision(factory: GearFactory, bench: Workbench, later: list[Stage]) -> list[Stage]:
+def _precision(factory: GearFactory, bench: Workbench) -> list[Stage]:
     """A source that is narrow already needs the stage too, to be judged under true rounding."""
     dtypes = {known.dtype for known in factory.model.types.values()}
     casts = (node.attrs.get("to") for node in factory.model.graph.walk() if node.op == "Cast")
@@ -27,4 +26,4 @@ def _precision(factory: GearFactory, bench: Workbench, later: list[Stage]) -> li
         return []
     from gearsweep_workers.passes.precision import stage as precision  # Loads ONNX Runtime.
 
-    return precision.stages(bench, later)
+    return precision.stages(bench)

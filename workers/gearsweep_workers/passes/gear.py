@@ -34,6 +34,8 @@ class Narrowing:
     """A change to narrower floats, whose error builds up by design and is judged end to end."""
 
     tolerance: float
+    is_sources_own: bool = False
+    """The source was as narrow already, so the digits that it loses are no fault of the gear."""
     leeway: float = 16
     """How many times its own scale a channel is judged on: a sum's error follows the largest."""
 
@@ -78,6 +80,10 @@ class Gear:
     @property
     def leeway(self) -> float:
         return self.narrowing.leeway if self.narrowing else 1
+
+    @property
+    def is_narrow_as_exported(self) -> bool:
+        return bool(self.narrowing and self.narrowing.is_sources_own)
 
     @property
     def standard(self) -> Model:

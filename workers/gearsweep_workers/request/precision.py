@@ -75,6 +75,8 @@ class PrecisionRequest:
     """The lines of the keep_dtype file."""
     lists: Mapping[str, str]
     """The list of each type of operator. One that is on none is gray."""
+    listed: frozenset[str]
+    """The types that modify_mixlist names."""
     fp16_inputs: list[str]
     output_types: Mapping[str, int]
 
@@ -83,11 +85,13 @@ def precision_request(options: ModelOptions) -> PrecisionRequest:
     rule, dtype = _mode(options)
     if options.modify_mixlist and rule is not Rule.LISTS:
         raise InvalidGear("modify_mixlist needs a mixed mode, such as allow_mix_precision")
+    changes = _list_changes(options.modify_mixlist or "{}")
     return PrecisionRequest(
         rule,
         dtype,
         frozenset(filter(None, map(str.strip, (options.keep_dtype or "").split("\n")))),
-        _lists(options.modify_mixlist or "{}"),
+        _lists(changes),
+        frozenset(op for _, _, op in changes),
         _entries(options.input_fp16_nodes),
         dict(map(_output_type, _entries(options.output_type))),
     )
@@ -120,8 +124,7 @@ def _output_type(entry: str) -> tuple[str, int]:
     return name, _OUTPUT_TYPES[spelling]
 
 
-def _lists(text: str) -> dict[str, str]:
-    changes = _list_changes(text)
+def _lists(changes: set[tuple[str, str, str]]) -> dict[str, str]:
     lists = {op: name for op, name in _LISTS.items() if (name, "to-remove", op) not in changes}
     added: dict[str, str] = {}
     for name, action, op in sorted(changes):

@@ -41,6 +41,12 @@ class Record:
     def add_error(self, error: float) -> None:
         self.max_error = max(self.max_error or 0.0, error)
 
+    def add_findings(self, other: "Record") -> None:
+        """Take the error and the remarks of a further check, which proves nothing more."""
+        self.remarks |= other.remarks
+        if other.max_error is not None:
+            self.add_error(other.max_error)
+
     def add_run(self, batch: Batch | None, outputs: Outputs, tolerances: dict[str, float]) -> None:
         """Note a run's inputs. The first one's outputs are those that `diff` gets."""
         if not self.inputs:

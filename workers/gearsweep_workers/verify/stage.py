@@ -2,9 +2,9 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -14,6 +14,7 @@ from gearsweep_workers.contract.rows import GearRow, ModelRow, Verdict
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.data_files import fetch_data, list_data
 from gearsweep_workers.ir.graph import Model
+from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.stage import Inputs
 from gearsweep_workers.sources.source import GearFactory, Source
@@ -75,30 +76,28 @@ class VerifyStage:
     def check_gear(self, path: Path, history: Sequence[tuple[str, Gear]], row: GearRow) -> None:
         """Check the file of the last gear in a history, which has the result of each stage."""
         gear = history[-1][1]
-        # A source that was narrow already can be compared as closely as any, and then rounded too.
-        is_as_narrow = any(
-            after.narrowing and not before.narrowing and after.model is before.model
-            for (_, before), (_, after) in pairwise(history)
-        )
-        records = []
-        for view in [replace(gear, narrowing=None)] * is_as_narrow + [gear]:
-            try:
-                records.append(self._check(path, gear.model, view))
-            except Mismatch as error:
-                row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
-                row.max_error = error.max_error
-                raise self._blamed(error, view, history) from None
-        records[0].max_error = records[-1].max_error
-        records[0].fill(row, gear.caveat)
+        view = _as_compared(gear)
+        try:
+            record = self._check(path, gear.model, view)
+            if view is not gear and record.is_run:
+                view = gear
+                record.add_findings(rounded := self._check(path, gear.model, gear))
+                record = record if rounded.is_run else rounded
+        except Mismatch as error:
+            row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
+            row.max_error = error.max_error
+            raise self._blamed(error, view, history) from None
+        record.fill(row, gear.caveat)
         if self._options.merge:
-            self._records[gear.model] = records[0]
+            self._records[gear.model] = record
 
     def check_merged(self, path: Path, merged: Model, made: Sequence[Gear], row: ModelRow) -> None:
         verdicts = []
         for index, gear in enumerate(made):
             try:
                 alone = self._records[gear.model]
-                verdicts += [alone.verdict, self._check(path, merged, gear, alone).verdict]
+                together = self._check(path, merged, _as_compared(gear), alone)
+                verdicts += [alone.verdict, together.verdict]
             except Mismatch as error:
                 row.merged_verification = Verdict.MISMATCH
                 raise Mismatch(
@@ -113,6 +112,10 @@ class VerifyStage:
         folder.mkdir(parents=True)
         return Path(mkdtemp(dir=folder))
 
+    @cached_property
+    def _forms(self) -> OnnxWriter:
+        return OnnxWriter(self._emptied("forms"))
+
     def _verifier(self, gear: Gear) -> Verifier:
         guesses_sizes = has_open_inputs(gear.standard)
         key = gear.reference, guesses_sizes
@@ -123,7 +126,7 @@ class VerifyStage:
                 self._options,
                 self._factory.plan.ranges,
                 self.data,
-                partial(self._emptied, "forms"),
+                self._forms,
                 threads=self._threads,
                 guesses_sizes=guesses_sizes,
             )
@@ -147,9 +150,10 @@ class VerifyStage:
         return verifier.check(Trial(written, gear, rigour, alone))
 
     def _blamed(self, error: Mismatch, gear: Gear, history: Sequence[tuple[str, Gear]]) -> Mismatch:
-        if cause := gear.narrowing and gear.cause and gear.cause():
-            stage = next(name for name, each in history if each.narrowing)
-            return Mismatch(f"after the {stage} stage, {error}; {cause}", stage=stage)
+        with suppress(Unsupported):  # The search for a cause runs other forms, which may not run.
+            if cause := gear.narrowing and gear.cause and gear.cause():
+                stage = next(name for name, each in history if each.narrowing)
+                return Mismatch(f"after the {stage} stage, {error}; {cause}", stage=stage)
         stage = self._first_wrong_stage(history)
         return Mismatch(f"after the {stage} stage, {error}", stage=stage)
 
@@ -162,7 +166,12 @@ class VerifyStage:
         for stage, gear in earlier:
             writer = self._source.writer(self._emptied("stage"), self._options)
             try:
-                self._check(writer.write(gear.model, "gear"), gear.model, gear)
+                self._check(writer.write(gear.model, "gear"), gear.model, _as_compared(gear))
             except Mismatch:
                 return stage
         return last
+
+
+def _as_compared(gear: Gear) -> Gear:
+    """A source that was narrow already can be compared as closely as any, and then rounded too."""
+    return replace(gear, narrowing=None) if gear.is_narrow_as_exported else gear

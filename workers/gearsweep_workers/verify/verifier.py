@@ -1,8 +1,8 @@
 """The verdict on a gear: end to end first, then by parts where that cannot decide."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, count, islice
 from pathlib import Path
@@ -11,7 +11,8 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from gearsweep_workers.contract.errors import InvalidGear, Mismatch, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.ir.graph import Model
+from gearsweep_workers.ir.dtypes import DType
+from gearsweep_workers.ir.graph import GE_DOMAIN, Model
 from gearsweep_workers.ir.tensors import Tensor, is_float
 from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
@@ -32,10 +33,11 @@ from gearsweep_workers.verify.golden import check_golden, check_without_source
 from gearsweep_workers.verify.graph_file import Digests, GraphFile
 from gearsweep_workers.verify.likeness import Likeness, Original, Unlike
 from gearsweep_workers.verify.lookups import check_tables
+from gearsweep_workers.verify.own_rounding import check_own_rounding
 from gearsweep_workers.verify.parts import Findings, Parts, Rigour
 from gearsweep_workers.verify.record import Record, digest, listed, loose_tolerances
 from gearsweep_workers.verify.reference import Expected, Habits, Reference
-from gearsweep_workers.verify.runners import GearRunner
+from gearsweep_workers.verify.runners import GearRunner, in_gear_ports
 from gearsweep_workers.verify.signs import decides, has_no_number, varying
 from gearsweep_workers.verify.source_runs import SourceRunner
 from gearsweep_workers.verify.twins import is_made_alike
@@ -70,7 +72,7 @@ class Verifier:
         options: ModelOptions,
         ranges: Mapping[str, Mapping[int, tuple[int, int | None]]],
         data: Data,
-        new_folder: Callable[[], Path],
+        writer: OnnxWriter,
         *,
         threads: int = 1,
         guesses_sizes: bool = False,
@@ -81,7 +83,8 @@ class Verifier:
         self._options = options
         self._ranges = ranges
         self._data = data
-        self._new_folder = new_folder
+        self._writer = writer
+        """For the forms of a gear that only verification runs."""
         self._threads = threads
         self._loaded: dict[tuple[Model, bool], GearRunner] = {}
         self._seeds: dict[str, int] = {}
@@ -99,11 +102,6 @@ class Verifier:
     @cached_property
     def _original(self) -> Original:
         return Original(self._source_file, self._source.model.graph.outputs)
-
-    @cached_property
-    def _writer(self) -> OnnxWriter:
-        """Writes the forms of a gear that only verification runs, with each weight once."""
-        return OnnxWriter(self._new_folder())
 
     def inputs(self, gear: Gear, most: int) -> Inputs:
         maker, cases = self._maker(gear), list[Expected]()
@@ -135,8 +133,10 @@ class Verifier:
         record, first = Record(), None
         try:
             if trial.gear.changed_dims and isinstance(self._source_runner.session, Session):
-                return self._check_alone(trial)
+                return self._check_resized(trial)
             reference = self._reference(trial.gear)
+            if trial.gear.is_narrow_as_exported:
+                return self._check_own_rounding(trial, reference)
             if likeness := self._likeness(trial):
                 with suppress(Mismatch):  # Unless the source loads, the gear need not.
                     reference.stand_in = self._runner(trial, likeness=likeness).run_for_source
@@ -146,7 +146,9 @@ class Verifier:
                 for name in record.doubts.keys() & case.outputs.keys() - first.noisy:
                     if compare({name: first.outputs[name]}, case.outputs, 0).fault:
                         del record.doubts[name]  # It has moved after all, and the gear's with it.
-            if not (trial.alone or trial.gear.narrowing or likeness):
+            if first and trial.gear.narrowing:
+                self._check_file_runs(trial, first.feeds)
+            elif not (trial.alone or likeness):
                 check_tables(self._source.model, trial.written, trial.rigour, self._checked_tables)
         except _SourceFails as error:
             self._runner(trial, refusal=InvalidGear)
@@ -205,6 +207,41 @@ class Verifier:
                 raise refusal(f"ONNX Runtime cannot load the gear: {error}") from None
             self._loaded[trial.form] = runner
         return self._loaded[trial.form]
+
+    def _check_own_rounding(self, trial: Trial, reference: Reference) -> Record:
+        try:
+            runner = self._runner(trial, refusal=CannotRun)
+            return check_own_rounding(trial.gear, runner, self._cases(reference), self._writer)
+        except CannotRun as error:
+            return Record.skipped(f"the source does not run under true rounding: {error}")
+
+    def _check_file_runs(self, trial: Trial, feeds: Feeds) -> None:
+        """Run a narrow file itself, if ONNX Runtime can: it has few kernels for bfloat16."""
+        gear, (path, model) = trial.gear, trial.written
+        dtypes = {known.dtype for known in model.types.values()}
+        if GE_DOMAIN not in gear.model.opsets and DType.BFLOAT16 not in dtypes:
+            try:
+                Session(path, self._threads).run(feeds | in_gear_ports(feeds, gear))
+            except CannotRun as error:
+                raise Mismatch(f"the file does not run in its narrow types: {error}") from None
+
+    def _check_resized(self, trial: Trial) -> Record:
+        """The source cannot vouch for the first stage, but its result can for all that follow."""
+        gear, first = trial.gear, trial.gear.standard
+        record = Record() if gear.is_narrow_as_exported else self._check_alone(trial)
+        if record.is_run and (trial.written.model is not first or gear.narrowing):
+            verifier = Verifier(
+                Runnable(self._writer.write(first, "first"), first),
+                self._options,
+                self._ranges,
+                self._data,
+                self._writer,
+                threads=self._threads,
+                guesses_sizes=self._guesses_sizes,
+            )
+            as_first = replace(gear, changed_dims=[], batching=None)
+            record.add_findings(verifier.check(replace(trial, gear=as_first)))
+        return record
 
     def _check_alone(self, trial: Trial) -> Record:
         """Run a gear that is beyond its source's reach. Only golden results can vouch for it."""

@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import gearsweep
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.contract.options import ModelOptions
+from gearsweep_workers.passes.precision import onnx as onnx_dialect
 from gearsweep_workers.request.precision import precision_request
-from support.graphs import convert, parse
+from support.graphs import convert, noise, parse, run
 from support.narrow_cases import BREAKING, mlp, types_of
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
@@ -132,3 +134,92 @@ def test_the_file_that_a_search_writes_gives_the_same_gear_under_a_rule(tmp_path
     gearsweep.convert(source, tmp_path / "b", gears=[GEAR], keep_dtype=file)
     first, second = (path.read_bytes() for path in tmp_path.glob("?/**/gear_0.onnx"))
     assert first == second
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"layout": "nhwc", "merge": True}])
+@pytest.mark.parametrize(
+    ("result", "ending"),
+    [
+        ("int64[1, 62, 62] y", "y = ArgMax<axis = 1, keepdims = 0>(c)"),
+        ("float16[1, 19, 62, 62] y", "y = Floor(c)"),
+    ],
+)
+def test_a_float16_source_is_not_failed_for_its_own_digits(result, ending, options, tmp_path):
+    random = np.random.default_rng(0)
+    w, v = (random.normal(size=s).astype(np.float16) for s in ((8, 3, 3, 3), (19, 8, 1, 1)))
+    layers = "a = Conv(x, w) b = Relu(a) c = Conv(b, v)"
+    model = parse(f"g (float16[1, 3, 64, 64] x) => ({result}) {{ {layers} {ending} }}", w=w, v=v)
+    (row,) = convert(model, tmp_path, **options).assert_passed().gears
+    assert row.verification_reason.startswith("the source's own type loses digits")
+
+
+def test_a_float16_source_that_overflows_behind_a_label_is_a_mismatch(tmp_path):
+    text = """g (float16[64, 8] x) => (int64[64, 1] y) {
+        b = Mul(x, k)  s = Mul(b, b)  r = Div(s, k)  y = ArgMax<axis = 1>(r)
+    }"""
+    (row,) = convert(parse(text, k=np.float16(300)), tmp_path).gears
+    assert "at Mul 's', 's' reaches" in row.error
+
+
+def test_a_float16_source_that_cannot_be_rounded_is_skipped(tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 19, "com.microsoft": 1]>
+        g (float16[3, 3] x, float16[3, 3] b) => (float16[3, 3] y) {
+            y = com.microsoft.FastGelu(x, b)
+        }"""
+    (row,) = convert(parse(text), tmp_path).gears
+    assert (row.status, row.verification) == ("ok", "skipped")
+
+
+def test_an_output_of_assumed_rank_keeps_it_and_lends_it_to_no_copy(tmp_path):
+    text = """g (float[3, 5] x, bool c) => (float[?] y) {
+        t = If(c) <then_branch = a() => (float[3, 5, 1] p) { p = Unsqueeze(x, two) },
+                   else_branch = b() => (float[3, 5] q) { q = Abs(x) }>
+        y = ReduceLogSumExp<axes = [0], keepdims = 0>(t)
+    }"""
+    result = convert(parse(text, 17, two=np.array([2])), tmp_path, precision="fp16")
+    assert result.assert_passed().output_shapes() == {"y": [None]}
+
+
+def one_node(call, **constants):
+    return parse(f"g (float[4, 64] x) => (float[4, 64] y) {{ y = {call} }}", **constants)
+
+
+UNRUNNABLE = {
+    "elements": one_node('ScatterElements<reduction = "add">(x, at, x)', at=np.zeros((4, 64), int)),
+    "rows": one_node('ScatterND<reduction = "max">(x, at, x)', at=np.zeros((4, 1), int)),
+    "norm": one_node("MeanVarianceNormalization<axes = [1]>(x)"),
+}
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"precision_mode": "force_fp16"}])
+@pytest.mark.parametrize("model", UNRUNNABLE.values(), ids=UNRUNNABLE)
+def test_what_does_not_run_in_float16_is_kept(model, options, tmp_path):
+    result = convert(model, tmp_path, **options).assert_passed()
+    assert [node.name for node in result.gears[0].kept_nodes] == ["y"]
+    assert np.isfinite(run(result.path(), noise(GEAR))["y"]).all()
+
+
+def test_a_narrow_file_that_does_not_run_is_a_mismatch(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_dialect, "_fails_in_float16", lambda node: False)
+    (row,) = convert(UNRUNNABLE["rows"], tmp_path, precision="fp16").gears
+    assert "after the precision stage, the file does not run" in row.error
+
+
+def test_bfloat16_nodes_are_listed_for_atc_to_keep(tmp_path):
+    result = convert(mlp("h = Relu(a)"), tmp_path, GEAR, precision="bf16").assert_passed()
+    assert (result.folder / "keep_dtype.txt").read_text().split() == ["a", "h", "y"]
+
+
+def with_black_list(op, tmp_path):
+    lists = json.dumps({"black-list": {"to-add": [op]}})
+    return convert(CHAIN, tmp_path, GEAR, precision_mode_v2="mixed_float16", modify_mixlist=lists)
+
+
+@pytest.mark.parametrize("op", ["matmul", " MatMul", "Mat_Mul"])
+def test_a_misspelt_operator_in_a_mixlist_is_refused(op, tmp_path):
+    assert with_black_list(op, tmp_path).row.error.endswith("the operator is spelt 'MatMul'")
+
+
+def test_an_operator_in_a_mixlist_that_the_gear_lacks_is_noted(tmp_path):
+    notes = with_black_list("MatMull", tmp_path).gears[0].notes
+    assert notes == ["modify_mixlist names nothing in this gear with 'MatMull'"]

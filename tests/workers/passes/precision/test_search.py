@@ -34,7 +34,7 @@ def test_a_sound_model_is_narrow_throughout_and_keeps_its_ports(precision, dtype
     assert (row.narrow_weight_share, row.narrow_flop_share, row.kept_nodes) == (1, 1, [])
     assert 1e-4 < row.max_error <= row.precision_error
     assert (result.folder / "weights.bin").stat().st_size == 2 * 64 * 64 * 2
-    assert (result.folder / "keep_dtype.txt").read_text() == ""
+    assert (result.folder / "keep_dtype.txt").read_text() == "a\nh\ny\n" * (dtype == BFLOAT16)
 
 
 @pytest.mark.parametrize("case", BREAKING.values(), ids=BREAKING)
@@ -64,14 +64,16 @@ def test_what_one_gear_keeps_stays_kept_and_no_weight_is_stored_twice(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["onnx", "nhwc"])
-def test_a_sound_gear_takes_one_trial_and_one_check(layout, tmp_path, monkeypatch):
+def test_a_sound_gear_is_loaded_to_be_tried_then_rounded_and_as_it_is(
+    layout, tmp_path, monkeypatch
+):
     loads, load = [], Session.__init__
     monkeypatch.setattr(Session, "__init__", lambda *a, **k: loads.append(load(*a, **k)))
     text = "g (float[N, 4, 8, 8] x) => (float[N, 4, 6, 6] y) { c = Conv(x, w) y = Relu(c) }"
     gears = [{"x": [size, 4, 8, 8]} for size in (1, 2, 3)]
     model = parse(text, w=(4, 4, 3, 3))
     convert(model, tmp_path, *gears, precision="fp16", layout=layout).assert_passed()
-    assert len(loads) == 1 + 2 * len(gears)
+    assert len(loads) == 1 + 3 * len(gears)
 
 
 def test_a_narrow_gear_is_held_to_its_declared_shapes(tmp_path, monkeypatch):

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gearsweep_workers.ir.dtypes import HALVES, DType
+from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Model, Names, Node
 from gearsweep_workers.request.precision import BY_TYPE
+
+_WIDE = frozenset((DType.FLOAT, DType.BFLOAT16))
+"""The types with more range than float16, into which ATC would turn both."""
 
 
 def label(node: Node) -> str:
@@ -40,12 +43,12 @@ def with_added_nodes_labelled(model: Model) -> Model:
     return with_labels(model, "_added")
 
 
-def _float32_nodes(model: Model) -> Iterator[str]:
-    """Yield the names of the nodes that work in float32, and not just with a float32 parameter."""
+def _wide_nodes(model: Model) -> Iterator[str]:
+    """Yield the names of the nodes that work in a wide type, and do not just read a parameter."""
     for node in model.graph.walk():
-        floats = [model.type(name).dtype for name in node.outputs + node.inputs]
-        first = next((dtype for dtype in floats if dtype == DType.FLOAT or dtype in HALVES), None)
-        is_wide = DType.FLOAT in floats if node.graphs else first == DType.FLOAT
+        dtypes = [model.type(name).dtype for name in node.outputs + node.inputs]
+        floats = [dtype for dtype in dtypes if dtype in _WIDE or dtype == DType.FLOAT16]
+        is_wide = not _WIDE.isdisjoint(floats if node.graphs else floats[:1])
         if is_wide and node.name == label(node) and node.op != "Cast":
             yield node.name
 
@@ -58,5 +61,5 @@ class KeepDtypeFile:
         self._lines: dict[str, None] = {}
 
     def add(self, model: Model) -> None:
-        self._lines |= {f"{name}\n": None for name in _float32_nodes(model)}
+        self._lines |= {f"{name}\n": None for name in _wide_nodes(model)}
         self._path.write_text("".join(self._lines), encoding="utf-8")

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsFloat
 
-from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Array, is_float
@@ -66,10 +65,7 @@ class Measurements:
             return None
         self._cases = list(map(Case, self._inputs.sets, filter(None, expected)))
         form, watched = Runnable(narrow, str), at_risk(narrow)
-        try:
-            loaded = self._runner.tried(form, watched)
-        except Unsupported:  # A later stage may be the cause, and the trials leave those out.
-            return None
+        loaded = self._runner.tried(form, watched)
         if (error := self.trial(form).error) > self.goal:
             return None
         peaks = _greatest(loaded.readings(case.feeds) for case in self._cases)

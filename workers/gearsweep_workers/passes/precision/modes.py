@@ -24,6 +24,22 @@ def unmatched_lines(network: Network, request: PrecisionRequest) -> list[str]:
     return sorted(request.keep.difference(*(_lines_naming(network, node) for node in nodes)))
 
 
+def unmatched_types(network: Network, request: PrecisionRequest) -> list[str]:
+    """Return the types in the mixlist that a gear lacks, and refuse a misspelling of one it has."""
+    nodes = network.model.graph.walk() if request.listed else ()
+    types = {op for node in nodes for op in network.dialect.ge_types(node, network.model)}
+    spellings = {_letters(op): op for op in sorted(types)}
+    unmatched = sorted(request.listed - types)
+    for op in unmatched:
+        if meant := spellings.get(_letters(op)):
+            raise InvalidGear(f"modify_mixlist names {op!r}, but the operator is spelt {meant!r}")
+    return unmatched
+
+
+def _letters(op: str) -> str:
+    return "".join(filter(str.isalnum, op)).lower()
+
+
 def _lines_naming(network: Network, node: Node) -> list[str]:
     return [label(node), *(BY_TYPE + op for op in network.dialect.ge_types(node, network.model))]
 

@@ -21,8 +21,11 @@ EXACT = RESHAPES | family(
     GatherND GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu
     ReverseSequence Shape Size Slice SpaceToDepth Split Tile Transpose Trilu Where"""
 )
-_FOLLOW_UNDECLARED = family("Bernoulli EyeLike RandomNormalLike RandomUniformLike")
-"""Their result has their input's type, or an attribute's, which no signature can say."""
+_FOLLOW_UNDECLARED = family(
+    """Bernoulli BitCast EyeLike LinearAttention OptionalGetElement RandomNormalLike
+    RandomUniformLike"""
+)
+"""Their result's type is tied to their input's or an attribute's, which no signature can say."""
 _GE_TYPES = {
     "BatchNormalization": ("BatchNorm", "BNInference"),
     "Clip": ("ClipByValue",),
@@ -51,6 +54,13 @@ def rounds(node: Node) -> bool:
     return node.qualified_op not in EXACT or node.op == "Cast"
 
 
+def _fails_in_float16(node: Node) -> bool:
+    """Such a scatter has no float16 kernel, and the norm is defined with float32 constants."""
+    if node.qualified_op in ("ScatterElements", "ScatterND"):
+        return bool(node.attrs.get("reduction", "none") != "none")
+    return node.qualified_op == "MeanVarianceNormalization"
+
+
 class OnnxDialect:
     exact = EXACT
     products = RECURRENT | family("Conv ConvTranspose Einsum Gemm MatMul")
@@ -63,6 +73,8 @@ class OnnxDialect:
             raise Unsupported(f"opset {self._opset} has no {dtype_name(dtype)}: {mend}")
 
     def narrow_ports(self, node: Node, model: Model, dtype: int) -> Iterable[int] | str:
+        if dtype == DType.FLOAT16 and _fails_in_float16(node):
+            return "ONNX Runtime cannot run it in float16"
         inputs, outputs = (
             tuple([model.type(name).dtype if name else None for name in names])
             for names in (node.inputs, node.outputs)

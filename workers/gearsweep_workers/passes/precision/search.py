@@ -1,7 +1,7 @@
 """Finding what to keep in float32, from the ranges of the values and a few guided trials."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from gearsweep_workers.ir.graph import Model
@@ -47,13 +47,13 @@ class Search:
     def __init__(self, network: Network, measured: Measurements, ports: Mapping[Slot, int]) -> None:
         self._network, self._measured, self._ports = network, measured, ports
 
-    def run(self, kept: Kept, learnt: Kept, as_written: Callable[[Model], Model]) -> Outcome:
+    def run(self, kept: Kept, learnt: Kept) -> Outcome:
         """Keep more, and as little more as can be found, for an error well within the tolerance."""
         network, measured = self._network, self._measured
         kept = ranges.size_deciders(network, measured.wide) | kept
         plan = self._plan(learnt | ranges.out_of_range(network, measured.constant_peaks) | kept)
         # Most gears need no more than this, and one narrow run shows that.
-        if (error := measured.error_if_sound(as_written(plan.model))) is not None:
+        if (error := measured.error_if_sound(self._form(plan).model)) is not None:
             return Outcome(plan, error)
         peaks = measured.measure_ranges()
         unsafe = ranges.never_run(network, peaks) | ranges.out_of_range(network, peaks)

@@ -1,13 +1,12 @@
 """The precision stage: choose what is narrow, by measurement or by one of ATC's rules."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from gearsweep_workers.contract.errors import ModelError, Unsupported
+from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.rows import KeptNode
-from gearsweep_workers.ir.dtypes import HALVES, DType, dtype_name
+from gearsweep_workers.ir.dtypes import HALVES, DType, Shape, dtype_name
 from gearsweep_workers.ir.graph import GE_DOMAIN, Model
 from gearsweep_workers.ops.flops import flops, known_flops
 from gearsweep_workers.passes.gear import Gear, Narrowing
@@ -30,25 +29,29 @@ from gearsweep_workers.runtimes.compare import TYPE_TOLERANCES, default_toleranc
 _MOST_LISTED = 8
 
 
-def stages(bench: Workbench, later: Sequence[Stage]) -> list[Stage]:
-    return [Stage("precision", _Precision(bench, later).apply, remembers=True)]
+def stages(bench: Workbench) -> list[Stage]:
+    return [Stage("precision", _Precision(bench).apply, remembers=True)]
 
 
 class _Precision:
     """Narrows the gears of one model."""
 
-    def __init__(self, bench: Workbench, later: Sequence[Stage]) -> None:
-        self._bench, self._later = bench, later
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
         self._request = precision_request(bench.options)
         self._runner = Runner(bench.scratch / "precision")
         self._learnt: dict[str, str] = {}
         """What earlier gears had to keep. Gears mostly need the same, and can share weights."""
 
     def apply(self, gear: Gear) -> Gear:
-        request = self._request
-        if request.rule is Rule.NONE:
-            return self._as_it_is(gear)
-        model = with_labels(gear.model)
+        """A rank that is only the source's word is for the output alone, and not for its copies."""
+        assumed = {name: gear.model.type(name).shape for name in gear.assumed_ranks}
+        gear = _with_shapes(gear, dict.fromkeys(assumed))
+        gear = self._as_it_is(gear) if self._request.rule is Rule.NONE else self._narrowed(gear)
+        return _with_shapes(gear, assumed)
+
+    def _narrowed(self, gear: Gear) -> Gear:
+        request, model = self._request, with_labels(gear.model)
         network = Network(model, _dialect(model, request.dtype), request.dtype)
         ports = modes.port_types(model, request)
         kept = modes.kept_by_name(network, request) | ranges.quantised_parts(network)
@@ -66,12 +69,13 @@ class _Precision:
             "kept_nodes": [KeptNode(label(node), node.op, reasons[node]) for node in in_order],
             **_shares(plan.model, network.dialect),
         }
+        is_sources_own = not (plan.narrow or ports) and bool(_narrowest_result(gear.standard))
         return replace(
             gear,
             model=plan.model,
             notes=gear.notes + self._notes(network, plan),
             columns={**gear.columns, **columns},
-            narrowing=Narrowing(self._tolerance(gear, request.dtype)),
+            narrowing=Narrowing(self._tolerance(gear, request.dtype), is_sources_own),
             cause=cause,
         )
 
@@ -83,7 +87,7 @@ class _Precision:
         if any(tensor.data is None for tensor in model.constants.values()):
             return gear  # The range of stand-ins says nothing of the weights that are left out.
         dtype = _narrowest_result(gear.standard) or (DType.FLOAT16 if ports else None)
-        narrowing = Narrowing(self._tolerance(gear, dtype)) if dtype else None
+        narrowing = Narrowing(self._tolerance(gear, dtype), not ports) if dtype else None
         cause = partial(self._cause_in_source, gear)
         return replace(gear, model=model, narrowing=narrowing, cause=cause)
 
@@ -101,26 +105,18 @@ class _Precision:
     ) -> tuple[Plan, float]:
         learnt = {u: self._learnt[u.key] for u in network.units if u.key in self._learnt}
         search = Search(network, self._measure(gear, network), ports)
-        plan, error, _ = search.run(kept, learnt, partial(self._as_written, gear, network.dialect))
+        plan, error, _ = search.run(kept, learnt)
         for unit, reason in plan.kept.items():
             if unit not in kept and reason != ranges.NEVER_RAN:
                 self._learnt.setdefault(unit.key, f"in an earlier gear, {reason}")
         return plan, error
 
-    def _as_written(self, gear: Gear, dialect: Dialect, model: Model) -> Model:
-        """Return what verification will run, if it can stand for the model, and else the model."""
-        if GE_DOMAIN not in model.opsets:
-            with suppress(ModelError):  # The stage will meet it again, under its own name.
-                gear = replace(gear, model=model)
-                for stage in self._later:
-                    gear = stage.apply(gear)
-                model = model if gear.port_perms else gear.model
-        return dialect.runnable(model).model
-
     def _notes(self, network: Network, plan: Plan) -> list[str]:
         notes = []
         if unmatched := modes.unmatched_lines(network, self._request):
             notes.append(f"keep_dtype names nothing in this gear with {_listed(unmatched)}")
+        if unmatched := modes.unmatched_types(network, self._request):
+            notes.append(f"modify_mixlist names nothing in this gear with {_listed(unmatched)}")
         most, rounded = ranges.LARGEST[network.dtype], values_of(plan.narrow)
         peaks = self._runner.constant_peaks(network)
         if lost := [name for name, peak in peaks.items() if peak > most and name in rounded]:
@@ -149,6 +145,12 @@ class _Precision:
         units = {u for u in network.units if narrow.type(u.slots[0].value).dtype in HALVES}
         cause = find_cause(network, self._measure(gear, network), Runnable(narrow, str), units)
         return cause and f"{cause}: export the model in float32, and use --precision"
+
+
+def _with_shapes(gear: Gear, shapes: Mapping[str, Shape | None]) -> Gear:
+    model = gear.model
+    types = {name: model.type(name)._replace(shape=shape) for name, shape in shapes.items()}
+    return replace(gear, model=replace(model, types=model.types | types)) if types else gear
 
 
 def _narrowest_result(model: Model) -> int | None:
