@@ -75,3 +75,27 @@ def test_nothing_is_merged_when_a_gear_fails(tmp_path):
     gears = {"x": [1, 2, 64]}, {"x": [1, 2, 65]}
     converted = convert(parse(LAYER, w=(64, 64)), tmp_path, *gears, merge=True)
     assert (converted.row.status, converted.row.merged_path) == ("failed", None)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (6, "y = Neg(x)"),
+        (1, "y = Neg<consumed_inputs = [0]>(x)"),
+        (6, "y = Mul<broadcast = 1>(x, k)"),
+    ],
+)
+def test_an_opset_too_old_to_pick_a_gear_in_is_raised(opset, body, tmp_path):
+    model = parse(f"g (float[3,N] x) => (float[3,N] y) {{ {body} }}", opset, k=np.float32(-1))
+    converted = convert(model, tmp_path, {"x": [3, 4]}, {"x": [3, 8]}, merge=True)
+    assert converted.row.status == "ok", converted.row.error
+    merged, feeds = converted.folder / "merged.onnx", noise({"x": (3, 8)})
+    onnx.checker.check_model(merged, full_check=True)
+    np.testing.assert_array_equal(run(merged, feeds)["y"], -feeds["x"])
+
+
+def test_an_old_operator_of_another_meaning_is_refused_by_name(tmp_path):
+    text = "g (float[3,N] x) => (float[3,N] y) { y = Add<broadcast = 1, axis = 0>(x, k) }"
+    row = convert(parse(text, 6, k=(3,)), tmp_path, {"x": [3, 3]}, {"x": [3, 1]}, merge=True).row
+    assert row.error_kind == "unsupported"
+    assert "Add 'y' of opset 6" in row.error

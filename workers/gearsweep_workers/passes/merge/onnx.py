@@ -12,9 +12,14 @@ from gearsweep_workers.ir.dtypes import FLOATS, DType, Shape, Type
 from gearsweep_workers.ir.edits import defined_names, renamed
 from gearsweep_workers.ir.graph import OUR_DOMAIN, Function, Graph, Model, Node
 from gearsweep_workers.ir.tensors import Tensor, numpy_type
+from gearsweep_workers.ops import operators
 from gearsweep_workers.ops.builder import Builder
 from gearsweep_workers.specialise.control_flow import union
 
+_OLDEST_OPSET = 7
+"""Before it, the nodes that pick a gear cannot be written so that ONNX Runtime runs them."""
+_ONLY_LOST_HINTS = (operators.UNARY | operators.BROADCASTS | {"Gemm"}) - {"Cast", "PRelu"}
+"""On the way to that opset, these lost `consumed_inputs` or `broadcast`, and mean the same."""
 _IF_WITH_UNLIKE_BRANCHES = 11
 """Before this opset, the two branches of an If may not declare different shapes."""
 _LOOKUP = "no gear has these input shapes"
@@ -22,7 +27,23 @@ _LOOKUP = "no gear has these input shapes"
 
 
 def merge_gears(gears: Sequence[Model]) -> Model:
-    return _Merger(gears).merged()
+    is_too_old = len(gears) > 1 and gears[0].opsets.get("", 1) < _OLDEST_OPSET
+    return _Merger([_in_oldest_opset(gear) if is_too_old else gear for gear in gears]).merged()
+
+
+def _in_oldest_opset(gear: Model) -> Model:
+    graph, own = renamed(gear.graph, {}, ""), gear.opsets.get("", 1)
+    for node in graph.walk():
+        old, new = (operators.schema(node.op, opset, node.domain) for opset in (own, _OLDEST_OPSET))
+        if node.domain or not (old and new) or old.since_version == new.since_version:
+            continue
+        if node.op not in _ONLY_LOST_HINTS or "axis" in node.attrs:
+            raise Unsupported(
+                f"--merge needs opset {_OLDEST_OPSET} or later, where {node} of opset {own} has "
+                "another form: upgrade the model with onnx.version_converter"
+            )
+        node.attrs = {name: value for name, value in node.attrs.items() if name in new.attributes}
+    return replace(gear, graph=graph, opsets=gear.opsets | {"": _OLDEST_OPSET})
 
 
 def merged_gears(model: Model) -> list[dict[str, Shape]]:
