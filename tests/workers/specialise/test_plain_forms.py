@@ -118,3 +118,16 @@ def test_a_mask_with_no_bias_is_left_alone(tmp_path):
         <float one = {1}, float k = {-1e9}> {
         off = Sub(one, keep)  low = Mul(off, k)  y = Add(x, low) }""")
     assert set(convert(model, tmp_path, {"L": 4}, verify=False).ops()) == {"Sub", "Mul", "Add"}
+
+
+@pytest.mark.parametrize("policy", ["not_larger", "not_smaller", "stretch"])
+@pytest.mark.parametrize("axes", ["-2, -1", "2, -1", "-1, 1", "2, 3"])
+def test_a_resize_of_negative_axes_gives_what_its_source_does(axes, policy, tmp_path):
+    text = f"""g (float[1,2,4,6] x) => (float[?,?,?,?] y)
+        {{ y = Resize<axes = [{axes}], keep_aspect_ratio_policy = "{policy}">(x, , , sizes) }}"""
+    model, feeds = parse(text, sizes=np.array([3, 5])), noise({"x": (1, 2, 4, 6)})
+    converted = convert(model, tmp_path).assert_passed()
+    want = run(model, feeds)["y"]
+    np.testing.assert_array_equal(run(converted.path(), feeds)["y"], want, strict=True)
+    assert converted.output_shapes() == {"y": list(want.shape)}
+    assert bool(converted.gears[0].notes) == ("-" in axes and policy != "stretch")

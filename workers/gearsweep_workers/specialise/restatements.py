@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import FLOATS, DType
 from gearsweep_workers.ir.edits import recast
 from gearsweep_workers.ir.graph import Node
@@ -115,6 +116,28 @@ def _conv_transpose(specialiser: Specialiser, node: Node) -> Node | None:
 
 
 def _resize(specialiser: Specialiser, node: Node) -> Node | None:
+    return _resize_keeping_aspect(specialiser, node) or _resize_by_scales(specialiser, node)
+
+
+def _resize_keeping_aspect(specialiser: Specialiser, node: Node) -> Node | None:
+    """ONNX Runtime then leaves alone each axis that is counted from the end."""
+    axes, policy = node.attrs.get("axes", ()), node.attrs.get("keep_aspect_ratio_policy", "stretch")
+    if policy == "stretch" or not node.input(3) or min(axes, default=0) >= 0:
+        return None
+    finding = f"ONNX Runtime does not resize the negative axes of {node}, against the specification"
+    mend = "count them from the front to have them resized"
+    if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise Unsupported(f"{finding}: {mend}")
+    specialiser.notes[node.outputs[0]] = f"{finding}, and nor does this gear: {mend}"
+    kept = [at for at, axis in enumerate(axes) if axis >= 0]
+    if not kept:
+        return recast(node, "Identity", node.inputs[:1])
+    sizes = specialiser.op("Gather", node.inputs[3], indices=kept)
+    attrs = {**node.attrs, "axes": tuple(axes[at] for at in kept)}
+    return node.replace((node.inputs[0], "", "", sizes), attrs=attrs)
+
+
+def _resize_by_scales(specialiser: Specialiser, node: Node) -> Node | None:
     """They scale in float32, where 10 x 0.7 is 7 and not 6.99. Sizes say the same to all."""
     data, given = specialiser.types[node.inputs[0]], specialiser.constants.get(node.input(2))
     axes = node.attrs.get("axes", range(len(data.shape or ())))
