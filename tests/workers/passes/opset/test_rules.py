@@ -162,3 +162,30 @@ def test_a_random_einsum_becomes_products(seed, tmp_path):
     inputs = ", ".join(f"float{shape} {name}" for name, shape in shapes.items())
     text = f'g ({inputs}) => (y) {{ y = Einsum<equation = "{equation}">({", ".join(shapes)}) }}'
     assert_same(parse(text, 12), 11, noise(shapes), tmp_path)
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+@pytest.mark.parametrize(
+    ("own", "opset", "more"), [(23, 11, ""), (24, 17, ""), (24, 23, ", , , n")]
+)
+def test_a_wholly_masked_row_of_attention_stays_zero(own, opset, more, masked, tmp_path):
+    text = f"""g (float[1,1,3,4] x, float[3,3] mask) => (float[1,1,3,4] y)
+        {{ y = Attention(x, x, x, mask{more}) }}"""
+    model = parse(text, own, n=np.array([3]))
+    mask = np.where([[0, 1, 1], [0, 0, 0], [1, 0, 1]], 0, masked).astype(np.float32)
+    feeds = noise({"x": (1, 1, 3, 4)}) | {"mask": mask}
+    got = run(convert(model, tmp_path, opset=opset).assert_passed().path(), feeds)["y"]
+    np.testing.assert_allclose(got, run(model, feeds)["y"], atol=1e-5)
+    assert not got[0, 0, 1].any()
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("rest", ['padding_mode = "border"', "align_corners = 1"])
+def test_a_grid_may_hold_what_is_no_place(mode, rest, tmp_path):
+    text = f"""g (float[1,2,3,4] x, float[1,1,36,2] grid) => (float[1,2,1,36] y)
+        {{ y = GridSample<mode = "{mode}", {rest}>(x, grid) }}"""
+    places = np.float32([np.inf, -np.inf, np.nan, 1e30, 40, 0.2])
+    grid = np.stack(np.meshgrid(places, places), -1).reshape(1, 1, 36, 2)
+    model, feeds = parse(text, 16), noise({"x": (1, 2, 3, 4)}) | {"grid": grid}
+    got = run(convert(model, tmp_path, opset=11).assert_passed().path(), feeds)["y"]
+    np.testing.assert_allclose(got, run(model, feeds)["y"], atol=1e-4)

@@ -102,7 +102,7 @@ DOWN: Rules = {
     ),
     20: table(("DFT", indexing.dft_with_attribute), ("GridSample", images.planar_grid_sample)),
     21: table(("GroupNormalization", layers.group_normalization), _QUANTISERS),
-    23: _QUANTISERS,
+    23: table(("Attention", layers.attention_as_its_body), _QUANTISERS),
     24: table(("Attention", layers.attention_with_whole_mask), ("Cast", quantisation.cast)),
     25: _QUANTISERS,
     28: table(("Mod", arithmetic.truncating_mod)),

@@ -9,6 +9,8 @@ from gearsweep_workers.passes.opset.translator import Inexpressible, Translator
 
 _Tap = tuple[str, str]
 """For each point of the grid, a place along one axis, and the weight of the pixel there."""
+_OUT_OF_REACH = 2.0**62
+"""ONNX Runtime samples an axis's first edge for a place so far out, and for one that is NaN."""
 
 
 def as_gathers(to: Translator, node: Node) -> str:
@@ -39,6 +41,8 @@ def _taps(to: Translator, node: Node, unit: str, size: int) -> list[_Tap]:
     zero, one, last, half = (to.like(unit, number) for number in (0, 1, size - 1, 0.5))
     span = size - 1 if node.attrs.get("align_corners") else size
     place = to.say("Mul", to.say("Add", unit, one), to.like(unit, span / 2))
+    is_in_reach = to.say("Less", to.say("Abs", place), to.like(unit, _OUT_OF_REACH))
+    place = to.say("Where", is_in_reach, place, zero)
     place = place if node.attrs.get("align_corners") else to.say("Sub", place, half)
     if node.attrs.get("mode") == "nearest":
         near = [(to.say("Round", place), one)]

@@ -1,7 +1,10 @@
 """Rules for softmaxes, normalisations and other layers."""
 
+import numpy as np
+
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ir.tensors import numpy_type
 from gearsweep_workers.passes.opset.translator import Inexpressible, Outcome, Translator
 
 _EPSILON = 1e-5
@@ -100,8 +103,23 @@ def time_major(to: Translator, node: Node) -> Outcome:
 
 
 def attention_with_whole_mask(to: Translator, node: Node) -> Outcome:
-    """From opset 24 on, a mask may be shorter than the keys."""
+    """From opset 24 on, a mask may be shorter than the keys, and an input may count them."""
+    if node.input(6):
+        return attention_as_its_body(to, node)
     keys, mask, past = node.inputs[1], node.input(3), node.input(4)
     if mask and to.size(mask, -1) != to.size(keys, -2) + (to.size(past, -2) if past else 0):
-        return to.expanded(node)
+        return attention_as_its_body(to, node)
     return node
+
+
+def attention_as_its_body(to: Translator, node: Node) -> Outcome:
+    """A row that is wholly masked gives zeros. ONNX Runtime takes the lowest float for masked
+    too, where ONNX's body takes only minus infinity."""
+    mask = node.input(3)
+    if not mask or to.dtype(mask) not in (DType.FLOAT, DType.FLOAT16):
+        return to.expanded(node)
+    lowest = to.like(mask, np.finfo(numpy_type(to.dtype(mask))).min)
+    strict = to.say("Where", to.say("Equal", mask, lowest), to.like(mask, -np.inf), mask)
+    results = to.expanded(node.replace((*node.inputs[:3], strict, *node.inputs[4:])))
+    shows_the_mask = any(node.outputs[3:]) and node.attrs.get("qk_matmul_output_mode") == 2
+    return (*results[:3], to.expanded(node)[3]) if shows_the_mask else results
