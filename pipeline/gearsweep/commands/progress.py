@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gearsweep.results.tables import Sweep
 
 _MOST_CAUSES = 5
+_MIXES_SAMPLES = "the source mixes or drops samples"
 
 
 class Progress:
@@ -77,6 +78,7 @@ class Progress:
             lines += _causes(sweep)
         lines += _unproved(sweep)
         lines += _notes(stored["gears"], PASSED_OVER) + _notes(stored["models"], UNUSED_DATA)
+        lines += _notes(stored["gears"], _MIXES_SAMPLES)
         lines += _unsafe_padding(sweep)
         if kept := sum(map(bool, stored["models"].values("last_good_path"))):
             lines.append(
@@ -151,7 +153,7 @@ def _unproved(sweep: Sweep) -> list[str]:
 
 
 def _notes(table: StoredTable, start: str) -> list[str]:
-    """Repeat the notes on what was asked for and not done, one for each model."""
+    """Repeat the notes that start so, one for each model."""
     noted = (
         (model, note)
         for model, notes in table.rows("model", "notes")

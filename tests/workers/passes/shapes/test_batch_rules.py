@@ -200,11 +200,18 @@ def test_an_output_whose_size_depends_on_the_data_is_refused_by_name(tmp_path):
     assert "through NonZero 'at'" in gear.error
 
 
-def test_a_fixed_batch_above_one_is_not_copied(tmp_path):
-    model = model_of("q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)", [2, 3], 2)
-    [gear] = convert(model, tmp_path, {"x": [4, 3]}).gears
-    assert gear.error_kind == "unsupported"
-    assert "DynamicQuantizeLinear 'q' has no batch rule" in gear.error
+@pytest.mark.parametrize(
+    ("node", "kind", "cause"),
+    [
+        ("q, s, z = DynamicQuantizeLinear(x)", "invalid_gear", "DynamicQuantizeLinear 'q' mixes"),
+        ("p, q = MaxPool<kernel_shape = [1]>(x)", "unsupported", "MaxPool 'p' has no batch rule"),
+    ],
+)
+def test_a_fixed_batch_above_one_is_not_copied(node, kind, cause, tmp_path):
+    model = model_of(f"{node}  y = Cast<to = 1>(q)", [2, 1, 3], 3)
+    [gear] = convert(model, tmp_path, {"x": [4, 1, 3]}).gears
+    assert gear.error_kind == kind
+    assert cause in gear.error
 
 
 def test_a_classifier_gives_a_map_for_each_sample(tmp_path):

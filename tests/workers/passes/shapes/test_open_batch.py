@@ -1,10 +1,17 @@
 """A batch that is declared open, in graphs that do and do not live up to it."""
 
+import re
+import tomllib
+from contextlib import suppress
+
 import numpy as np
+import onnx
 import pytest
 
+from gearsweep_workers.runtimes.ort import CannotRun
 from support.graphs import LONG, convert, noise, parse, run
 from support.random_graphs import Network
+from support.zoos import invoke
 
 
 def ints(*values):
@@ -15,8 +22,21 @@ def relabelled(body, output, batch="N", **weights):
     return parse(f"g (float[{batch},4,6] x) => (float{output} y) {{ {body} }}", **weights)
 
 
+def ways_out(model, tmp_path, *gears, **options):
+    """Return the two settings that a refusal names: to rebatch, and to leave as it is."""
+    row = convert(model, tmp_path, *gears, **options).row
+    assert row.error_kind == "unsupported"
+    return [tomllib.loads(each) for each in re.findall("`(batch_axes = .*?)`", row.error)]
+
+
 def assert_rebatched(model, tmp_path, size, baked=1):
-    converted = convert(model, tmp_path, {"x": [size, 4, 6]}).assert_passed()
+    feeds, options = noise({"x": (size, 4, 6)}), {}
+    with suppress(CannotRun):
+        want = run(model, feeds)["y"]
+        options, as_it_is = ways_out(model, tmp_path, {"x": [size, 4, 6]})
+        kept = convert(model, tmp_path, {"x": [size, 4, 6]}, **as_it_is).assert_passed()
+        np.testing.assert_array_equal(run(kept.path(), feeds)["y"], want, strict=True)
+    converted = convert(model, tmp_path, {"x": [size, 4, 6]}, **options).assert_passed()
     x = noise({"x": (size * baked, 4, 6)})["x"]
     runs = np.concatenate([run(model, {"x": part})["y"] for part in np.split(x, size)])
     got = run(converted.path(), {"x": x[:size]})["y"]
@@ -53,7 +73,9 @@ BAKED = {
 
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(("body", "output", "weights"), BAKED.values(), ids=BAKED)
-def test_a_baked_batch_of_one_is_rebatched(body, output, weights, size, tmp_path):
+def test_a_baked_batch_of_one_is_rebatched_unasked_only_if_the_source_cannot_run(
+    body, output, weights, size, tmp_path
+):
     assert_rebatched(relabelled(body, output, **weights), tmp_path, size)
 
 
@@ -62,16 +84,37 @@ def test_a_mislabelled_output_does_not_stop_rebatching(tmp_path):
     assert_rebatched(model, tmp_path, 3)
 
 
-def test_a_batch_that_is_baked_into_one_branch_is_rebatched(tmp_path):
+def test_a_batch_that_is_baked_into_one_branch_has_two_readings(tmp_path):
     model = parse(
         """g (float[N,4,6] x, bool flag) => (float[N,24] y) { y = If(flag) <
         then_branch = a () => (float[?,?] p) { p = Reshape(x, s) },
         else_branch = b () => (float[?,?] q) { f = Flatten(x)  q = Neg(f) }> }""",
         s=ints(1, 24),
     )
-    converted, feeds = convert(model, tmp_path, {"x": [3, 4, 6]}), noise({"x": (3, 4, 6)})
-    got = run(converted.assert_passed().path(), feeds | {"flag": np.array(True)})["y"]
-    np.testing.assert_array_equal(got, feeds["x"].reshape(3, 24))
+    gear, feeds = {"x": [3, 4, 6]}, noise({"x": (3, 4, 6)})
+    for options, flag in zip(ways_out(model, tmp_path, gear), (True, False), strict=True):
+        converted = convert(model, tmp_path, gear, **options).assert_passed()
+        got = run(converted.path(), feeds | {"flag": np.array(flag)})["y"]
+        np.testing.assert_array_equal(got, feeds["x"].reshape(3, 24) * (1 if flag else -1))
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"dim": {"batch_size": [8]}},
+        {"input_shape": "x:8,4,6"},
+        {"input_shape": "x:-1,4,6", "dynamic_batch_size": "8,3"},
+    ],
+)
+def test_both_ways_out_work_for_the_frames_of_a_clip(asked, tmp_path):
+    body = "clip = Reshape(x, s)  y = ReduceMean<keepdims = 0>(clip, time)"
+    model = relabelled(body, "[batch_size,24]", "batch_size", s=ints(1, -1, 24), time=ints(1))
+    feeds = noise({"x": (8, 4, 6)})
+    frames = feeds["x"].reshape(8, 24)
+    wanted = frames, frames.mean(0, keepdims=True)
+    for options, want in zip(ways_out(model, tmp_path, **asked), wanted, strict=True):
+        converted = convert(model, tmp_path, **asked, **options).assert_passed()
+        np.testing.assert_allclose(run(converted.path(), feeds)["y"], want, atol=1e-6, strict=True)
 
 
 def test_an_unnamed_batch_is_rebatched(tmp_path):
@@ -91,7 +134,9 @@ def test_every_input_with_the_batch_follows(tmp_path):
         { a = Sum(x, bias, gain)  t = Transpose<perm = [1, 0, 2]>(a)  y = Reshape(t, s) }""",
         s=ints(1, -1),
     )
-    converted = convert(model, tmp_path, {"x": [5, 3, 4]}).assert_passed()
+    options, _ = ways_out(model, tmp_path, {"x": [5, 3, 4]})
+    assert options == {"batch_axes": {"x": 1, "bias": 0}}
+    converted = convert(model, tmp_path, {"x": [5, 3, 4]}, **options).assert_passed()
     assert converted.output_shapes() == {"y": [3, 20]}
 
 
@@ -122,6 +167,42 @@ MIXING = {
         "[N,4,6]",
         {"s": ints(1, 4, -1), "back": ints(-1, 4, 6)},
     ),
+    "running sum": ("[culprit] y = CumSum(x, at)", "[N,4,6]", {"at": np.int64(0)}),
+    "layer norm": ("[culprit] y = LayerNormalization<axis = 0>(x, w)", "[N,4,6]", {"w": (6,)}),
+    "mean and variance": ("[culprit] y = MeanVarianceNormalization<axes = [0]>(x)", "[N,4,6]", {}),
+    "triangle": ("f = Flatten(x)  [culprit] y = Trilu(f)", "[N,24]", {}),
+    "training": (
+        "[culprit] y, m, v = BatchNormalization<training_mode = 1>(x, w, w, w, w)",
+        "[N,4,6]",
+        {"w": np.ones(4, np.float32)},
+    ),
+    "reversed": (
+        "[culprit] y = Slice(x, back, end, zero, back)",
+        "[N,4,6]",
+        {"back": ints(-1), "end": ints(-99), "zero": ints(0)},
+    ),
+    "shifted": ("[culprit] y = Pad(x, pads)", "[N,4,6]", {"pads": ints(1, 0, 0, -1, 0, 0)}),
+    "as time": (
+        "[culprit] all = RNN<hidden_size = 6>(x, w, w)  y = Squeeze(all, one)",
+        "[N,4,6]",
+        {"w": (1, 6, 6), "one": ints(1)},
+    ),
+    "one scale": (
+        "[culprit] q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)",
+        "[N,4,6]",
+        {},
+    ),
+    "merged with rows": (
+        "r = Reshape(x, s)  [culprit] t = Softmax<axis = 0>(r)  y = Reshape(t, back)",
+        "[N,4,6]",
+        {"s": ints(-1, 6), "back": ints(-1, 4, 6)},
+    ),
+    "past an operator with no rule": (
+        "p, at = MaxPool<kernel_shape = [1]>(x)  c = Cast<to = 1>(at)  s = Add(p, c)"
+        "  [culprit] y = Softmax<axis = 0>(s)",
+        "[N,4,6]",
+        {},
+    ),
     "all pairs": ("f = Flatten(x)  [culprit] y = Gemm<transB = 1>(f, f)", "[N,N]", {}),
 }
 
@@ -146,6 +227,15 @@ def test_samples_that_end_up_on_another_axis_are_noted(body, output, tmp_path):
     model = relabelled(f"r = Reshape(x, s)  {body}", output, s=ints(1, 4, -1), back=ints(-1, 6, 4))
     [note] = notes_of_a_gear_equal_to_its_source(model, tmp_path, size=2)
     assert "has all samples on axis 2" in note
+
+
+def test_a_running_product_over_the_batch_is_in_the_summary(tmp_path):
+    text = "g (float[N,4] x) => (float[N,4] y) { y = CumProd(x, at) }"
+    onnx.save(parse(text, 26, at=np.int64(0)), tmp_path / "m.onnx")
+    flags = ["--out", str(tmp_path / "out"), "--dim", "N=1,2,3"]
+    said = invoke("convert", str(tmp_path / "m.onnx"), *flags).output
+    assert said.count("Note: m.onnx: the source mixes or drops samples") == 1
+    assert "CumProd 'y'" in said
 
 
 def test_a_sequence_axis_is_no_batch(tmp_path):
@@ -184,7 +274,8 @@ def test_a_relabelled_random_graph_keeps_its_samples_apart_or_says_so(tmp_path):
         model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
         model.graph.output[0].type.tensor_type.shape.dim[axis].dim_param = "N"
         shape = [3, *network.input.dims[1:]]
-        converted = convert(model, tmp_path, {"x": shape, "flag": []}, verify=False)
+        gear = {"x": shape, "flag": []}
+        converted = convert(model, tmp_path, gear, verify=False, batch_axes={"x": 0})
         feeds = noise({"x": shape}) | {"flag": np.array(True)}
         if any("mixes" in note for note in converted.gears[0].notes):
             assert network.baked

@@ -279,3 +279,29 @@ def test_model_zoo_graphs_rebatch(path, tmp_path):
         model, tmp_path, input_shape=f"{name}:-1,3,224,224", dynamic_batch_size=batches
     )
     assert converted.assert_passed().gears[0].outputs[0].shape[0] == 2
+
+
+BRANCHES = """y = If(on) <then_branch = a () => (float[1,4,6] p) { p = Softmax(x) },
+    else_branch = b () => (float[1,4,6] q) { q = Neg(x) }>"""
+DECIDERS = {
+    "a sum of all": "d = ReduceSum<keepdims = 0>(x)",
+    "a sum that keeps its axes": "d = ReduceSum(x)",
+    "a score of its own": "f = Flatten(x)  d = ReduceSum<keepdims = 0>(f, one)",
+    "a squeezed score": "f = Flatten(x)  s = ReduceSum(f, one)  d = Squeeze(s)",
+    "one element": "f = Flatten(x)  r = Gather(f, first)  d = Gather(r, first)",
+}
+
+
+@pytest.mark.parametrize("decider", DECIDERS.values(), ids=DECIDERS)
+def test_each_sample_takes_its_own_branch(decider, tmp_path):
+    model = baked(f"{decider}  on = Greater(d, limit)  {BRANCHES}", limit=np.float32(0))
+    converted = assert_equals_single_runs(model, tmp_path)
+    x = np.abs(noise({"x": (3, 4, 6)})["x"]) * np.float32([1, -1, 1])[:, None, None]
+    want = np.concatenate([run(model, {"x": sample[None]})["y"] for sample in x])
+    np.testing.assert_allclose(run(converted.path(), {"x": x})["y"], want, atol=1e-6)
+
+
+def test_a_sum_over_the_batch_that_also_reaches_an_output_is_refused(tmp_path):
+    body = f"d = ReduceSum(x)  on = Greater(d, limit)  {BRANCHES.replace('Neg(x)', 'Sub(x, d)')}"
+    row = convert(baked(body, limit=np.float32(0)), tmp_path, {"x": [3, 4, 6]}).row
+    assert "ReduceSum 'd' mixes" in row.error

@@ -1,10 +1,12 @@
 """A batch that the source declares open, which its graph may not live up to.
 
-People relabel a batch of 1 as `N` after export, and leave the 1 in the graph's constants.
+People relabel a batch of 1 as `N` after export, and leave the 1 in the graph's constants. Others
+call an axis the batch that is none, such as a clip's frames. The two can look the same.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,10 +14,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gearsweep_workers.contract.errors import InvalidGear, Unsupported
-from gearsweep_workers.ir.dtypes import UNKNOWN, Dim, InputShapes, Shape
-from gearsweep_workers.ir.graph import Model, Node
-from gearsweep_workers.ops.operators import family
+from gearsweep_workers.ir.dtypes import Dim, InputShapes, Shape, shape_text
+from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.passes.gear import Batching, Gear
+from gearsweep_workers.passes.shapes.rebatch.transform import first_mixing
 
 if TYPE_CHECKING:
     from gearsweep_workers.passes.shapes.maker import GearMaker
@@ -24,8 +26,6 @@ _BATCH_NAME = re.compile("batch", re.IGNORECASE)
 _OTHER_NAME = re.compile("seq|len|time|frame|token|step|height|width", re.IGNORECASE)
 _BAKED = "the batch is declared open, but the graph holds only for a batch of"
 _MOST_SIZES_TRIED = 6
-_MOVE_AXES = family("Transpose Unsqueeze")
-_WORK_IN_PLACE = family("CumSum Hardmax LogSoftmax LpNormalization Softmax")
 
 
 class OpenBatch:
@@ -35,6 +35,7 @@ class OpenBatch:
         self._source = source
         self._batch_axes = batch_axes
         self._input_axes = dict(self._open_axes())
+        self._outputs = [name for name in source.graph.outputs if batch_axes.get(name) != "none"]
         self._keeps_samples_apart = False
 
     def gear(self, maker: GearMaker, shapes: InputShapes) -> Gear:
@@ -45,6 +46,8 @@ class OpenBatch:
             gear = maker.specialised(shapes)
         except InvalidGear as error:
             return self._in_place_of(error, maker, shapes, batch)
+        if not self._outputs:
+            return gear
         sizes, notes = list(self._lost(gear, batch).values()), []
         if gear.dead_branches and not self._may_be_a_length(batch):
             sizes.append(1)
@@ -57,7 +60,9 @@ class OpenBatch:
                 notes.append(f"{_BAKED} {size}, and it could not be rebatched: {obstacle}")
                 continue
             if mended and self._faults(mended, batch) < self._faults(gear, batch):
-                return mended
+                if self._is_named(batch):
+                    return mended
+                raise self._two_readings(gear, batch, size)
         if finding := self._first_mixing(gear.standard, batch):
             notes.append(f"the source mixes or drops samples, and so does this gear: {finding}")
         return replace(gear, notes=gear.notes + notes)
@@ -98,7 +103,7 @@ class OpenBatch:
     def _declared_axes(self, model: Model, batch: Batching) -> Iterator[tuple[str, int]]:
         """Yield the axis on which each output of a gear says that it has the batch."""
         names = self._dim_names(batch.axes)
-        for name in self._source.graph.outputs:
+        for name in self._outputs:
             declared, found = self._source.type(name).shape, model.type(name).shape
             if not declared or len(declared) != len(found or ()):
                 continue
@@ -117,7 +122,24 @@ class OpenBatch:
     def _faults(self, gear: Gear, batch: Batching) -> set[str]:
         return self._lost(gear, batch).keys() | gear.dead_branches
 
+    def _is_named(self, batch: Batching) -> bool:
+        """Say whether the user has given their word that this is a batch."""
+        return not self._batch_axes.keys().isdisjoint(batch.axes)
+
     # A size that is baked in.
+
+    def _two_readings(self, gear: Gear, batch: Batching, baked: int) -> Unsupported:
+        lost = self._lost(gear, batch)
+        signs = [f"gives {name!r} as {shape_text(gear.standard.type(name).shape)}" for name in lost]
+        signs = signs or [f"cannot take {min(gear.dead_branches)}"]
+        has_none = self._outputs if gear.dead_branches else lost
+        name, axis = next(iter(batch.axes.items()))
+        return Unsupported(
+            f"with {batch.size} on axis {axis} of {name!r} the source runs, but {signs[0]}. "
+            f"If that axis counts separate samples, the graph holds only for {baked} at a time: "
+            f"set {_setting(batch.axes)} to have it rebatched. If the source is right as it is, "
+            f"as for the frames of one clip, set {_setting(dict.fromkeys(has_none, 'none'))}"
+        )
 
     def _in_place_of(
         self, error: InvalidGear, maker: GearMaker, shapes: InputShapes, batch: Batching
@@ -137,8 +159,7 @@ class OpenBatch:
 
     def _may_be_a_length(self, batch: Batching) -> bool:
         """One token may fill a table's last row after a past of 15, and two overrun it."""
-        is_named = any(map(_is_called_batch, self._dim_names(batch.axes)))
-        if is_named or not self._batch_axes.keys().isdisjoint(batch.axes):
+        if self._is_named(batch) or any(map(_is_called_batch, self._dim_names(batch.axes))):
             return False
         others = set(self._source.graph.inputs).difference(batch.axes)
         return not all(self._source.type(name).is_static for name in others)
@@ -185,10 +206,8 @@ class OpenBatch:
     # Samples that the source itself does not keep apart.
 
     def _first_mixing(self, model: Model, batch: Batching) -> str | None:
-        if batch.size == 1 or self._keeps_samples_apart or not _may_mix(model, batch.size):
+        if batch.size == 1 or self._keeps_samples_apart:
             return None
-        from gearsweep_workers.passes.shapes.rebatch.transform import first_mixing  # Seldom needed.
-
         declared = self._declared_axes(model, batch)
         axes = {n: at for n, at in declared if (model.type(n).shape or ())[at] == batch.size}
         finding = first_mixing(model, batch, axes)
@@ -201,29 +220,11 @@ def _is_called_batch(dim: Dim) -> bool:
     return isinstance(dim, str) and dim.isidentifier() and bool(_BATCH_NAME.search(dim))
 
 
+def _setting(axes: Mapping[str, int | str]) -> str:
+    pairs = (f"{json.dumps(name)} = {json.dumps(axis)}" for name, axis in axes.items())
+    return f"`batch_axes = {{{', '.join(pairs)}}}`"
+
+
 def _contradicts(declared: Shape, found: Shape) -> bool:
     pairs = zip(declared, found, strict=True)
     return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
-
-
-def _may_mix(model: Model, size: int) -> bool:
-    """Look for a suspect node. That costs far less than a trace, and spares most models one."""
-    types = model.types
-    for node in model.graph.walk():
-        if node.inputs and node.outputs and node.inputs[0] not in model.constants:
-            before = types.get(node.inputs[0], UNKNOWN).shape
-            after = types.get(node.outputs[0], UNKNOWN).shape
-            if before and size in before and _is_suspect(node, before, after or (), size):
-                return True
-    return False
-
-
-def _is_suspect(node: Node, before: Shape, after: Shape, size: int) -> bool:
-    if node.qualified_op in _WORK_IN_PLACE:
-        return node.op == "CumSum" or before[node.attrs.get("axis", -1) % len(before)] == size
-    if before == after or node.qualified_op in _MOVE_AXES:
-        return False
-    if after == (size, size):  # Each sample against every other.
-        return True
-    kept = after[:1] if before[0] == size else after
-    return not any(isinstance(dim, int) and dim % size == 0 for dim in kept)

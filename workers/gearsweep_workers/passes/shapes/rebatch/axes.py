@@ -237,6 +237,13 @@ def _cumulative(tracer: Tracer, node: Node) -> AxisLabels:
     return all_but(tracer, node, tracer.argument(node, "axis") or ())
 
 
+def _whole(tracer: Tracer, node: Node) -> AxisLabels:
+    """It looks at all elements together, so only a copy for each sample keeps them apart."""
+    if tracer.source_size == 1:
+        raise NoRule
+    return AxisLabels([], [])
+
+
 def _compress(tracer: Tracer, node: Node) -> AxisLabels:
     return along(0)(tracer, node) if "axis" in node.attrs else AxisLabels([], [])
 
@@ -280,6 +287,7 @@ AXES: dict[str, AxesOf] = table(
     ("CumProd CumSum", _cumulative),
     ("DequantizeLinear QuantizeLinear", quantise),
     ("Det Trilu", matrices),
+    ("DynamicQuantizeLinear Unique", _whole),
     ("Hardmax LogSoftmax Softmax", _softmax),
     ("MatMul MatMulInteger", matmul(1)),
     ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _loss),

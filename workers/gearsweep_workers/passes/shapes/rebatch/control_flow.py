@@ -1,4 +1,4 @@
-"""Batch rules of If, Loop and Scan. All samples must take the same way through them."""
+"""Batch rules of If, Loop and Scan, for samples that all take the same way through them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -47,7 +47,7 @@ def _conform_outputs(tracer: Tracer, body: Graph, places: Places, node: Node) ->
 
 def _if(tracer: Tracer, node: Node) -> None:
     if node.inputs[0] in tracer.places:
-        raise tracer.mixes_samples(node)
+        raise NoRule if tracer.source_size == 1 else tracer.mixes_samples(node)
     branches = {slot: _traced(tracer, body, ()) for slot, body in node.graphs.items()}
     results = zip(*(body.outputs for body in branches.values()), strict=True)
     places = [_firmest(map(tracer.places.get, names)) for names in results]

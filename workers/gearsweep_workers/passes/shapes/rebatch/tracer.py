@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from gearsweep_workers.contract.errors import InvalidGear, Unsupported
@@ -101,13 +102,27 @@ class Tracer(Builder):
             self._rules[node.qualified_op](self, node)
         except InvalidGear:
             inputs = self.places.keys() & node.inputs
-            if self.source_size > 1 or node.graphs or not any(map(self.is_movable, inputs)):
+            is_one_samples = any(map(self.is_movable, inputs)) or self._only_decides(node)
+            if self.source_size > 1 or node.graphs or not is_one_samples:
                 raise
             self.per_sample(node)
         except (NoRule, NotStatic, operators.NotConstant):
             if self.source_size > 1 or node.domain == GE_DOMAIN:
                 raise
             self.per_sample(node)
+
+    def _only_decides(self, node: Node) -> bool:
+        """Say whether a node serves only to choose branches, as the sum in `if x.sum() > 0`."""
+        return self._in_results.isdisjoint(node.outputs)
+
+    @cached_property
+    def _in_results(self) -> set[str]:
+        """The values that reach an output in some other way than as the condition of an If."""
+        found = {name for graph in self.source.graph.all_graphs() for name in graph.outputs}
+        for node in reversed(list(self.source.graph.walk())):
+            if not found.isdisjoint(node.outputs) and node.qualified_op != "If":
+                found.update(filter(None, node.inputs))
+        return found
 
     def is_apart(self, name: str) -> bool:
         """Say whether the samples' values cannot be joined, being scalars or of unknown sizes."""

@@ -64,6 +64,7 @@ def first_mixing(model: Model, inputs: Batching, output_axes: OutputAxes) -> str
                 tracer.trace(node)
             except MixesSamples as error:
                 return error.finding
+        _carry_over(tracer, node)
     for name in model.graph.outputs:
         place, shape = tracer.places.get(name), model.type(name).shape
         if place and shape and not place.loose:
@@ -71,6 +72,16 @@ def first_mixing(model: Model, inputs: Batching, output_axes: OutputAxes) -> str
             if is_one_sample or output_axes.get(name, place.axis) != place.axis:
                 return f"output {name!r} {shape_text(shape)} has all samples on axis {place.axis}"
     return None
+
+
+def _carry_over(tracer: Tracer, node: Node) -> None:
+    """Follow the batch past a node with no rule, if the result begins with the same dims."""
+    if node.outputs and node.outputs[0] not in tracer.places:
+        after = tracer.source.type(node.outputs[0]).shape or ()
+        for name in tracer.places.keys() & node.inputs[:1]:
+            leading = (tracer.source.type(name).shape or ())[: tracer.places[name].axis + 1]
+            if leading and after[: len(leading)] == leading:
+                tracer.places[node.outputs[0]] = tracer.places[name]
 
 
 def _grown(tracer: Tracer, value: Type, place: BatchPlace) -> Type:
