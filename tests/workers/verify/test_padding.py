@@ -1,13 +1,17 @@
 """Whether padding is safe, and the manual's example that relies on the verdicts."""
 
 import json
+import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gearsweep_workers.contract.options import InputValues
+from gearsweep_workers.runtimes.ort import Session
+from gearsweep_workers.verify import padding
 from support.graphs import convert, noise, parse, run
 
 DECODER = """g (float[batch, new, 4] x, float[batch, past, 4] cache, float[batch, total] mask)
@@ -127,3 +131,143 @@ def test_gears_json_lists_only_the_gears_that_were_written(tmp_path):
         "merged": None,
         "padding": None,
     }
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+WEIGHTS = {
+    "w": (4, 4, 3),
+    "point": (4, 4, 1),
+    "score": (1, 4, 1),
+    "bias": (4,),
+    "time": ints(2),
+    "channel": ints(1),
+    "two": ints(2),
+    "ends": ints(1, 2),
+    "zero": np.int64(0),
+    "one": np.int64(1),
+    "second": np.int64(2),
+    "low": np.float32(-1e4),
+    "far": np.float32(-2.2),
+    "near": np.float32(-1),
+    "nought": np.float32(0),
+    "lead": np.float32([9, 0, 0, 0]),
+    "history": ints(0, 0, 2, 0, 0, 0),
+}
+BY_LENGTHS = """s = Shape(x)  n = Gather(s, second)  p = Range(zero, n, one)
+    l = Unsqueeze(lengths, ends)  on = Less(p, l)"""
+BY_MASK = "on = Unsqueeze(mask, channel)"
+SAME = "a = Conv<pads = [1, 1]>(x, w, bias)  r = Tanh(a)  h = Conv<pads = [1, 1]>(r, w)"
+CAUSAL = "e = Pad(x, history)  a = Conv(e, w, bias)  h = Tanh(a)"
+POINTS = "a = Conv(x, point, bias)  h = Tanh(a)"
+MASKED_MAX = "k = Where(on, h, low)  y = ReduceMax(k, time)"
+MASKED_MEAN = """k = Where(on, h, nought)  f = Cast<to = 1>(on)  count = ReduceSum(f, time)
+    sum = ReduceSum(k, time)  y = Div(sum, count)"""
+HARD = {
+    "unsafe: a boundary behind lengths": f"{BY_LENGTHS} {SAME}  y = Where(on, h, nought)",
+    "unsafe: a boundary behind a mask and a maximum": f"{BY_MASK} {SAME} {MASKED_MAX}",
+    "unsafe: a boundary behind lengths and a mean": f"{BY_LENGTHS} {SAME} {MASKED_MEAN}",
+    "unsafe: a maximum of points": f"{POINTS}  y = GlobalMaxPool(h)",
+    "unsafe: the best step": "a = Conv(x, score)  i = ArgMax<axis = 2>(a)  y = Cast<to = 1>(i)",
+    "unsafe: the two least": f"{POINTS}  y, i = TopK<largest = 0>(h, two)",
+    "unsafe: a label of a mean": f"""{POINTS}  m = ReduceMean<keepdims = 0>(h, time)
+        i = ArgMax<axis = 1>(m)  y = Cast<to = 1>(i)""",
+    "unsafe: a label for each step": f"{SAME}  i = ArgMax<axis = 1>(h)  y = Cast<to = 1>(i)",
+    "unsafe: a threshold": f"""{POINTS}  m = ReduceMean(h, time)  g = Greater(m, nought)
+        y = Cast<to = 1>(g)""",
+    "unsafe: a pool over the edge": """a = Conv(x, score)
+        y = MaxPool<kernel_shape = [5], pads = [0, 1]>(a)""",
+    "unsafe: a floor below the peak": "m = ReduceMax(x, time)  f = Add(m, far)  y = Max(x, f)",
+    "safe: causal behind lengths": f"{BY_LENGTHS} {CAUSAL} {MASKED_MEAN}",
+    "safe: masked before each layer": f"""{BY_LENGTHS}  a = Conv<pads = [1, 1]>(x, w, bias)
+        r = Where(on, a, nought)  h = Conv<pads = [1, 1]>(r, w) {MASKED_MAX}""",
+    "safe: a masked maximum": f"{BY_MASK} {POINTS} {MASKED_MAX}",
+    "safe: a maximum of what is never below zero": """a = Conv(x, point)  h = Relu(a)
+        y = ReduceMax(h, time)""",
+    "safe: a maximum over channels": f"{POINTS}  y = ReduceMax(h, channel)",
+    "safe: a causal label for each step": f"{CAUSAL}  i = ArgMax<axis = 1>(h)  y = Cast<to = 1>(i)",
+    "safe: a pool inside": f"{POINTS}  y = MaxPool<kernel_shape = [2], strides = [2]>(h)",
+    "safe: the last real step": f"""{CAUSAL}  last = Sub(lengths, one)
+        y = Gather<axis = 2>(h, last)""",
+    "safe: a softmax that is masked after its exp": f"""{BY_MASK} {POINTS}  m = ReduceMax(h, time)
+        d = Sub(h, m)  e = Exp(d)  k = Where(on, e, nought)  sum = ReduceSum(k, time)
+        y = Div(k, sum)""",
+}
+
+
+def really_changes(model, size):
+    """Pad many inputs, near the origin and far from it, and say whether any result changed."""
+    session, random = Session(model.SerializeToString()), np.random.default_rng(0)
+    for length in random.integers(8, size, 300):
+        x = random.normal(random.normal(0, 2, (4, 1)), 1, (1, 4, length)).astype(np.float32)
+        feeds = {"x": x, "lengths": ints(length), "mask": np.ones((1, length), bool)}
+        gap = (0, size - length)
+        padded = {
+            "x": np.pad(x, [(0, 0), (0, 0), gap]),
+            "mask": np.pad(feeds["mask"], [(0, 0), gap]),
+        }
+        want, got = session.run(feeds)["y"], session.run(feeds | padded)["y"]
+        if not np.allclose(got[tuple(map(slice, want.shape))], want, atol=1e-4):
+            return True
+    return False
+
+
+def hard_model(body):
+    inputs = "float[1,4,t] x" + ", int64[1] lengths" * ("lengths" in body)
+    inputs += ", bool[1,t] mask" * ("mask" in body)
+    shape = "?,?" if "keepdims = 0" in body else "?,?,?"
+    return parse(f"g ({inputs}) => (float[{shape}] y) {{ {body} }}", **WEIGHTS)
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_a_verdict_is_what_really_padding_shows(name, tmp_path):
+    model, is_safe = hard_model(HARD[name]), name.startswith("safe")
+    assert really_changes(model, 64) != is_safe
+    found = verdicts(model, tmp_path, dim={"t": [32, 64]})["x", 2]
+    assert (found.side == "end") == is_safe, found
+
+
+def test_padding_that_only_could_win_is_not_known_to_be_safe(tmp_path):
+    model = hard_model("a = Abs(x)  b = Add(a, near)  h = Abs(b)  y = ReduceMin(h, time)")
+    found = verdicts(model, tmp_path, dim={"t": [32, 64]})["x", 2]
+    assert (found.safe, found.cause) == (
+        None,
+        "the padding may win in ReduceMin 'y' on other inputs",
+    )
+
+
+def test_a_leak_behind_a_label_that_never_changes_is_traced_to_its_node(tmp_path):
+    body = f"""{POINTS}  m = ReduceMean<keepdims = 0>(h, time)  b = Add(m, lead)
+        i = ArgMax<axis = 1>(b)  y = Cast<to = 1>(i)"""
+    found = verdicts(hard_model(body), tmp_path, dim={"t": [32, 64]})["x", 2]
+    assert found.safe is False
+    assert found.cause.startswith("ReduceMean 'm' lets the padding in, though ArgMax 'i' hides")
+
+
+def test_a_mask_follows_a_cache_and_new_tokens_whose_sum_is_constant(tmp_path):
+    gears = ({"batch": 1, "new": new, "past": 16 - new, "total": 16} for new in (1, 4, 8))
+    row = convert(parse(DECODER), tmp_path, *gears, check_padding=True).row
+    assert {(each.dim, each.input, each.side) for each in row.padding} == {
+        ("new", "x", "end"),
+        ("new", "mask", "end"),
+        ("past", "cache", "front"),
+        ("past", "mask", "front"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("mishap", "cause"),
+    [
+        (lambda *_: np.ones(1 << 50, bool), "a trial ran out of memory"),
+        (lambda *_: os.kill(os.getpid(), signal.SIGKILL), "the trials crashed"),
+        (lambda *_: 1 / 0, "a trial failed: ZeroDivisionError('division by zero')"),
+    ],
+)
+def test_a_trial_that_fails_costs_no_gear(mishap, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(padding, "padded_feeds", mishap)
+    sizes = {"batch": [1], "length": [4, 8]}
+    converted = convert(tokens("y = Relu(x)"), tmp_path, dim=sizes, check_padding=True)
+    [found] = converted.assert_passed().row.padding
+    assert (found.safe, found.cause) == (None, cause)

@@ -1,14 +1,14 @@
 """Padding and cropping arrays, and finding the node at which padding reaches the real data."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, get_args
 
 import numpy as np
 
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Array
-from gearsweep_workers.runtimes.compare import compare
+from gearsweep_workers.runtimes.compare import Difference, difference
 from gearsweep_workers.runtimes.showing import session_showing
 from gearsweep_workers.sources.source import Runnable
 from gearsweep_workers.verify.feeds import Feeds
@@ -37,26 +37,40 @@ def padded_feeds(feeds: Feeds, gear: Model, side: Side) -> Feeds:
 
 
 def first_leak(
-    small: Runnable, gear: Runnable, feeds: Feeds, tolerance: float, threads: int
+    small: Runnable,
+    gear: Runnable,
+    feeds: Feeds,
+    ends: Iterable[str],
+    tolerance: float,
+    threads: int,
 ) -> Node | None:
-    """Walk back from the outputs through wrong tensors only, since a mask may mend the others."""
+    """Walk back from the ends through wrong tensors only, since a mask may mend the others."""
     names = list(_comparable(small.model, gear.model))
     want, got = (
         session_showing(path, threads, values=names).run(padded_feeds(feeds, model, "end"))
         for path, model in (small, gear)
     )
-    reached, first = set(gear.model.graph.outputs), None
+    reached, first = set(ends), None
     for node in reversed(gear.model.graph.nodes):
         for name in reached.intersection(node.outputs):
             if not isinstance(got.get(name), np.ndarray):
                 reached.update(node.reads())
-            elif all(
-                compare({name: want[name]}, {name: part}, tolerance).fault
-                for part in _real_parts(got[name], want[name].shape)
-            ):
+            elif real_difference(want[name], got[name], tolerance).fault:
                 reached.update(node.reads())
                 first = node
     return first
+
+
+def real_difference(real: Array, padded: Array, tolerance: float) -> Difference:
+    """Compare a tensor with the part of its padded form that matches it best."""
+    best = Difference(math.inf, "has another shape")
+    for side in get_args(Side):  # A sequence may have been reversed.
+        for part in _real_parts(padded, real.shape, side):
+            found = difference(real, part, tolerance)
+            if not found.fault:
+                return found
+            best = min(best, found)
+    return best
 
 
 def _comparable(small: Model, gear: Model) -> Iterator[str]:
@@ -69,11 +83,11 @@ def _comparable(small: Model, gear: Model) -> Iterator[str]:
                 yield name
 
 
-def _real_parts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+def _real_parts(array: Array, shape: tuple[int, ...], side: Side) -> Iterator[Array]:
     """Yield where the data may lie. In [batch * tokens, width], each sample ends in padding."""
     if array.ndim != len(shape) or any(np.less(array.shape, shape)):
         return
-    yield cropped(array, shape, "end")
+    yield cropped(array, shape, side)
     for axis in np.flatnonzero(np.not_equal(array.shape, shape)):
         common = math.gcd(array.shape[axis], shape[axis])
         for blocks in (n for n in range(2, common + 1) if common % n == 0 and shape[axis]):
@@ -81,4 +95,4 @@ def _real_parts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
                 (*dims[:axis], blocks, dims[axis] // blocks, *dims[axis + 1 :])
                 for dims in (array.shape, shape)
             )
-            yield cropped(array.reshape(full), real, "end").reshape(shape)
+            yield cropped(array.reshape(full), real, side).reshape(shape)

@@ -1,11 +1,15 @@
 """Whether a gear, given a smaller input with zeros added, gives that input's result."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from gearsweep_workers.contract.errors import ModelError, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
@@ -17,28 +21,45 @@ from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.request.varying import VaryingDim, varying_dims
 from gearsweep_workers.runtimes.compare import (
     TYPE_TOLERANCES,
-    Difference,
     Outputs,
     compare,
+    default_tolerance,
+    difference,
     flattened,
 )
+from gearsweep_workers.runtimes.isolation import Died, call_isolated
 from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.runtimes.showing import session_showing
 from gearsweep_workers.sources.source import GearFactory, Runnable
-from gearsweep_workers.verify.feeds import Feeds
-from gearsweep_workers.verify.leaks import Side, cropped, first_leak, padded_feeds
+from gearsweep_workers.verify.boundaries import within_and_up_to
+from gearsweep_workers.verify.feeds import FeedMaker, Feeds
+from gearsweep_workers.verify.hidden_leaks import Hidden, hidden_tensors, padding_may_win
+from gearsweep_workers.verify.leaks import Side, cropped, first_leak, padded_feeds, real_difference
+from gearsweep_workers.verify.reference import Habits, Reference
+from gearsweep_workers.verify.source_runs import SourceRunner
 from gearsweep_workers.verify.stage import VerifyStage
+
+_SHORT_SIZES = (2, 4, 8, 16, 32)
+"""Not 1, at which axes broadcast that must otherwise be equal."""
 
 
 class _Trial(NamedTuple):
-    """An input that is smaller than a gear in one dim, and the right outputs for it."""
+    """Inputs that are smaller than a gear in one dim."""
 
     gear: Model
     small: Model
-    """What a gear of the input's own size would be."""
+    """What a gear of their own size would be."""
     missing: int
-    feeds: Feeds
-    outputs: Outputs
+    feeds: list[Feeds]
+    """The last has real data right up to the padding."""
+    noisy: set[str]
     doubt: str | None
+
+
+class _Finding(NamedTuple):
+    error: float
+    leak: str | None = None
+    doubt: str | None = None
 
 
 class PaddingCheck:
@@ -51,12 +72,15 @@ class PaddingCheck:
         options: ModelOptions,
         scratch: Path,
         threads: int,
+        memory: int | None = None,
     ) -> None:
-        self._factory, self._verify, self._threads = factory, verify, threads
-        self._chosen_tolerance = options.tolerance
+        """The trials may take so much memory, or else half of what the machine has free."""
+        self._factory, self._data, self._options = factory, verify.data, options
+        self._threads, self._memory = threads, memory or psutil.virtual_memory().available // 2
         (folder := scratch / "padding").mkdir(parents=True)
         self._writer = OnnxWriter(folder)
         self._written: dict[Model, Runnable] = {}
+        self._habits = Habits(options.tolerance or default_tolerance(factory.model))
 
     def verdicts(self, gears: Sequence[Gear], seen: Sequence[InputShapes]) -> list[Padding]:
         """`seen` has shapes that will be padded, even along a dim in which all gears are alike."""
@@ -66,22 +90,41 @@ class PaddingCheck:
             for name in shapes[0]
             if all(name in each for each in shapes)
         }
-        dims = varying_dims(inputs, shapes)
-        found = []
-        for dim in dims:
-            # The model may need two dims to be equal, though their names differ.
-            alike = [place for other in dims if other.sizes == dim.sizes for place in other.places]
-            for moved in [dim] + [dim._replace(places=alike)] * (alike != dim.places):
-                try:
-                    verdict = self._verdict(list(self._trials(moved, gears)))
-                except (ModelError, CannotRun, MemoryError) as error:
-                    verdict = Padding(cause=f"no smaller input could be tried: {error}")
-                else:
-                    break
-            found += [replace(verdict, input=n, axis=axis, dim=dim.name) for n, axis in dim.places]
-        return [_in_ports_of(gears[0], each) for each in found]
+        dims = _with_constant_sums(varying_dims(inputs, shapes), inputs, shapes)
+        # Two sessions map the weights, which takes addresses and no memory.
+        mapped = 2 * sum(tensor.type.nbytes for tensor in gears[0].standard.constants.values())
+        try:  # In a process of their own, trials cost no gear whatever becomes of them.
+            verdicts = call_isolated(
+                lambda: [self._dim_verdict(dim, dims, gears, bool(seen)) for dim in dims],
+                self._memory + mapped,
+            )
+        except Died as error:
+            verdicts = [Padding(cause=f"the trials {error}")] * len(dims)
+        return [
+            _in_ports_of(gears[0], replace(verdict, input=name, axis=axis, dim=dim.name))
+            for dim, verdict in zip(dims, verdicts, strict=True)
+            for name, axis in dim.places
+        ]
 
-    def _trials(self, dim: VaryingDim, gears: Sequence[Gear]) -> Iterator[_Trial]:
+    def _dim_verdict(
+        self, dim: VaryingDim, dims: Sequence[VaryingDim], gears: Sequence[Gear], has_traffic: bool
+    ) -> Padding:
+        # The model may need two dims to be equal, though their names differ.
+        alike = [place for other in dims if other.sizes == dim.sizes for place in other.places]
+        for moved in [dim] + [dim._replace(places=alike)] * (alike != dim.places):
+            try:
+                return self._verdict(list(self._trials(moved, gears, has_traffic)))
+            except (ModelError, CannotRun) as error:
+                cause = f"no smaller input could be tried: {error}"
+            except MemoryError:
+                return Padding(cause="a trial ran out of memory")
+            except Exception as error:
+                return Padding(cause=f"a trial failed: {error!r}")
+        return Padding(cause=cause)
+
+    def _trials(
+        self, dim: VaryingDim, gears: Sequence[Gear], has_traffic: bool
+    ) -> Iterator[_Trial]:
         """Try much padding in the cheapest gear that can take any, and little in the longest."""
         least = min(dim.sizes)
         able = [(size, gear) for size, gear in zip(dim.sizes, gears, strict=False) if size > least]
@@ -96,76 +139,111 @@ class PaddingCheck:
         asked = {sizes: gear for sizes, gear in asked.items() if sizes[1] < sizes[0]}
         for (full, smaller), gear in asked.items():
             try:
-                yield self._trial(gear, dim, full - smaller)
+                yield self._trial(gear, dim, full, smaller)
             except (ModelError, CannotRun) as error:
                 failures.append(error)
         if len(failures) == len(asked):
             raise failures[0]
+        # Against a few real steps, padding wins a maximum that it loses against many.
+        for short in (each for each in _SHORT_SIZES if each < least and not has_traffic):
+            with suppress(ModelError, CannotRun):
+                yield self._trial(cheapest, dim, size, short)
+                break
 
-    def _trial(self, gear: Gear, dim: VaryingDim, missing: int) -> _Trial:
-        shapes = dict(gear.shapes)
+    def _trial(self, gear: Gear, dim: VaryingDim, full: int, size: int) -> _Trial:
+        shapes, factory, options = dict(gear.shapes), self._factory, self._options
         for name, axis in set(dim.places):
             dims = Type(shape=shapes[name]).dims
-            shapes[name] = (*dims[:axis], dims[axis] - missing, *dims[axis + 1 :])
-        small = self._factory.source.make(Gear(self._factory.model, shapes, pinned=gear.pinned))
-        if small.changed_dims:  # The source cannot run at this size, so a gear stands in for it.
-            feeds, doubt = self._verify.inputs(small, 1)[0], None
-            outputs = self._run(small.standard, feeds, "end")
-        else:
-            expected = self._verify.expected(small)
-            feeds, doubt = expected.feeds, expected.doubt
-            outputs = {n: x for n, x in expected.outputs.items() if n not in expected.noisy}
-            doubt = f"output {min(expected.noisy)!r} is random" if expected.noisy else doubt
-        return _Trial(gear.standard, small.standard, missing, feeds, outputs, doubt)
+            shapes[name] = (*dims[:axis], dims[axis] - (full - size), *dims[axis + 1 :])
+        made = factory.source.make(Gear(factory.model, shapes, pinned=gear.pinned))
+        small = Gear(made.standard, made.shapes, pinned=made.pinned)
+        runner = SourceRunner(small.model, partial(self._session, small.model))
+        maker = FeedMaker(small, factory.model, options.values, factory.plan.ranges)
+        case = next(Reference(runner, small, maker, options, self._data, self._habits).cases())
+        inputs, run = small.model.graph.inputs, partial(runner.run, batching=None)
+        feeds = within_and_up_to(size, case.feeds, inputs, options.values, run)
+        doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
+        return _Trial(gear.standard, small.model, full - size, feeds, case.noisy, doubt)
 
     def _verdict(self, trials: Sequence[_Trial]) -> Padding:
-        error, failed = self._worst(trials, "end")
-        side, cause = "end", None
-        if failed:
-            cause = self._cause(*failed)
-            front_error, failed = self._worst(trials, "front")
-            if failed:
-                return Padding(safe=False, max_error=_finite(error), cause=cause)
-            error, side = front_error, "front"
-            cause = f"only padding at the front is safe: at the end, {cause}"
-        if all(trial.doubt for trial in trials):
-            return Padding(cause=trials[0].doubt)
-        return Padding(safe=True, max_error=error, cause=cause, side=side, crops=_crops(trials))
+        side: Side = "end"
+        found, cause = self._worst(trials, side), None
+        if found.leak:
+            if (front := self._worst(trials, "front")).leak:
+                return Padding(safe=False, max_error=_finite(found.error), cause=found.leak)
+            cause = f"only padding at the front is safe: at the end, {found.leak}"
+            found, side = front, "front"
+        if found.doubt or all(trial.doubt for trial in trials):
+            return Padding(cause=found.doubt or trials[0].doubt)
+        crops = _crops(trials)
+        return Padding(safe=True, max_error=found.error, cause=cause, side=side, crops=crops)
 
-    def _worst(
-        self, trials: Sequence[_Trial], side: Side
-    ) -> tuple[float, tuple[_Trial, str] | None]:
-        """Return the largest error up to the first trial that fails, and that trial's fault."""
-        largest = 0.0
+    def _worst(self, trials: Sequence[_Trial], side: Side) -> _Finding:
+        """Return the first leak, or else the largest error and the first doubt."""
+        largest, doubt = 0.0, None
         for trial in trials:
-            error, fault = self._difference(trial, side)
-            largest = max(largest, error)
-            if fault:
-                return largest, (trial, fault)
-        return largest, None
+            for found in self._findings(trial, side):
+                if found.leak:
+                    return found
+                largest, doubt = max(largest, found.error), doubt or found.doubt
+        return _Finding(largest, doubt=doubt)
 
-    def _difference(self, trial: _Trial, side: Side) -> Difference:
-        try:
-            outputs = self._run(trial.gear, trial.feeds, side)
-        except CannotRun as error:
-            return Difference(math.inf, f"the gear fails on a padded input: {error}")
+    def _findings(self, trial: _Trial, side: Side) -> Iterator[_Finding]:
+        hidden = [] if trial.noisy else list(hidden_tensors(trial.small, trial.gear))
+        small = self._session(trial.small, [each.small_name for each in hidden])
+        gear = self._session(trial.gear, [each.name for each in hidden])
+        for feeds in trial.feeds:
+            want, padded = small.run(feeds), padded_feeds(feeds, trial.gear, side)
+            try:
+                got = gear.run(padded)
+            except CannotRun as error:
+                yield _Finding(math.inf, f"the gear fails on a padded input: {error}")
+                return
+            yield self._in_outputs(trial, feeds, want, got, side)
+            for each in hidden:
+                yield self._in_hidden(trial, feeds, each, feeds | want, padded | got, side)
+
+    def _in_outputs(
+        self, trial: _Trial, feeds: Feeds, want: Outputs, got: Outputs, side: Side
+    ) -> _Finding:
+        names = trial.gear.graph.outputs
+        want, got = (flattened({name: each[name] for name in names}) for each in (want, got))
         for name, axis, surplus in _surpluses(trial):
-            shape = list(outputs[name].shape)
+            shape = list(got[name].shape)
             shape[axis] -= surplus
-            outputs[name] = cropped(outputs[name], shape, side)
-        return compare(trial.outputs, outputs, self._tolerance(trial.gear))
+            got[name] = cropped(got[name], shape, side)
+        steady = {name: output for name, output in want.items() if name not in trial.noisy}
+        error, fault = compare(steady, got, self._tolerance(trial.gear))
+        return _Finding(error, fault and (self._cause(trial, feeds, names, side) or fault))
 
-    def _cause(self, trial: _Trial, fault: str) -> str:
-        with suppress(CannotRun, MemoryError):
-            small, gear = self._runnable(trial.small), self._runnable(trial.gear)
-            tolerance = self._tolerance(trial.gear)
-            if node := first_leak(small, gear, trial.feeds, tolerance, self._threads):
-                return f"{node} lets the padding in"
-        return fault
+    def _in_hidden(
+        self, trial: _Trial, feeds: Feeds, hidden: Hidden, want: Outputs, got: Outputs, side: Side
+    ) -> _Finding:
+        node, tolerance = hidden.node, self._tolerance(trial.gear)
+        real, padded = want[hidden.small_name], got[hidden.name]
+        error, fault = real_difference(real, padded, tolerance)
+        if fault:
+            cause = self._cause(trial, feeds, [hidden.name], side) or f"{hidden.name!r} {fault}"
+            return _Finding(error, f"{cause}, though {node} hides that on some inputs")
+        is_in_place = not difference(real, cropped(padded, real.shape, side), tolerance).fault
+        is_judged = is_in_place and feeds is trial.feeds[-1]
+        if is_judged and padding_may_win(node, trial.gear, real, padded, side, tolerance):
+            return _Finding(0, doubt=f"the padding may win in {node} on other inputs")
+        return _Finding(0)
+
+    def _cause(self, trial: _Trial, feeds: Feeds, ends: Sequence[str], side: Side) -> str | None:
+        """Only a leak at the end is reported, so only that is traced to its node."""
+        if side == "end":
+            with suppress(CannotRun, MemoryError):
+                small, gear = self._runnable(trial.small), self._runnable(trial.gear)
+                tolerance = self._tolerance(trial.gear)
+                if node := first_leak(small, gear, feeds, ends, tolerance, self._threads):
+                    return f"{node} lets the padding in"
+        return None
 
     def _tolerance(self, model: Model) -> float:
-        if self._chosen_tolerance is not None:
-            return self._chosen_tolerance
+        if self._options.tolerance is not None:
+            return self._options.tolerance
         used = {value.dtype for value in model.types.values()}
         return max(TYPE_TOLERANCES.get(dtype, 0.0) for dtype in (DType.FLOAT, *used))
 
@@ -175,9 +253,30 @@ class PaddingCheck:
             self._written[model] = Runnable(path, model)
         return self._written[model]
 
-    def _run(self, model: Model, feeds: Feeds, side: Side) -> Outputs:
-        session = Session(self._runnable(model).path, self._threads)
-        return flattened(session.run(padded_feeds(feeds, model, side)))
+    def _session(self, model: Model, shown: Sequence[str] = ()) -> Session:
+        inner = set(shown).difference(model.graph.inputs, model.graph.outputs)
+        return session_showing(self._runnable(model).path, self._threads, values=inner)
+
+
+def _with_constant_sums(
+    dims: Sequence[VaryingDim], inputs: Mapping[str, Type], shapes: Sequence[InputShapes]
+) -> list[VaryingDim]:
+    """A decoder's mask follows its cache and its new tokens, even if they always add up alike."""
+    places = [list(dim.places) for dim in dims]
+    for (one, a), (other, b) in itertools.combinations(enumerate(dims), 2):
+        totals = set(map(sum, zip(a.sizes, b.sizes, strict=True)))
+        of_a, of_b = ({name for name, _ in dim.places} for dim in (a, b))
+        if len(totals) == 1 and of_a.isdisjoint(of_b):
+            wholes = [
+                (name, axis)
+                for name, declared in inputs.items()
+                if name not in of_a | of_b
+                for axis, dim in enumerate(declared.shape or ())
+                if not isinstance(dim, int) and {(s[name] or ())[axis] for s in shapes} == totals
+            ]
+            places[one] += wholes
+            places[other] += wholes
+    return [dim._replace(places=own) for dim, own in zip(dims, places, strict=True)]
 
 
 def _in_ports_of(gear: Gear, found: Padding) -> Padding:
