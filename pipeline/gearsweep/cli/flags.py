@@ -39,7 +39,7 @@ _FLAGS = [
         "assignments",
         multiple=True,
         metavar="KEY=VALUE",
-        help="Any other key, as in the config: --set 'tolerance = 0.01'.",
+        help="Any other key, as in the config: --set 'timeout = 600'.",
     ),
 ]
 

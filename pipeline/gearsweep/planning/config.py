@@ -41,6 +41,7 @@ _SWEEP_KEYS: dict[str, Any] = {
     "models": list[dict[str, Any]],
 }
 _NUMBER_LISTS = ("dynamic_batch_size", "dynamic_image_size", "dynamic_dims")
+_NAMED_NUMBERS = {"multiple_of": "width=32", "batch_axes": "state=1 or scales=none"}
 _TEXT_FILES = ("keep_dtype", "modify_mixlist")
 _LEAST_MEMORY = 50_000_000
 
@@ -110,8 +111,8 @@ def read_layer(data: Mapping[str, Any], folder: Path, keys: Mapping[str, Any]) -
         elif key == "traffic" and isinstance(value, str):
             with blaming(location := locate(value, str(folder.absolute()))):
                 value = read_traffic(location)
-        elif key == "multiple_of" and isinstance(value, str):
-            value = _multiples(value)
+        elif key in _NAMED_NUMBERS and isinstance(value, str):
+            value = _named_numbers(key, value)
         elif key == "backend" and isinstance(value, str | list):
             value = _as_flag(value).replace(",", " ").split()
         elif key == "data" and isinstance(value, str) and value:
@@ -223,11 +224,11 @@ def _pin(text: str) -> tuple[str, Any]:
     raise ValueError(f"the pin {text!r} is not like use_cache=true, scale=0.5 or size=[640,480]")
 
 
-def _multiples(text: str) -> dict[str, int]:
-    entries = [entry.rpartition("=") for entry in text.split(";")]
-    if not all(name and size.strip().isdecimal() for name, _, size in entries):
-        raise ValueError(f"multiple_of is {text!r}, and not like width=32")
-    return {name.strip(): int(size) for name, _, size in entries}
+def _named_numbers(key: str, text: str) -> dict[str, int | str]:
+    entries = [re.fullmatch(r"\s*(.+?)\s*=\s*(-?\d+|none)\s*", each) for each in text.split(";")]
+    if not all(entries):
+        raise ValueError(f"{key} is {text!r}, and not like {_NAMED_NUMBERS[key]}")
+    return {each[1]: each[2] if each[2] == "none" else int(each[2]) for each in entries if each}
 
 
 def _check_key(key: str, known: Mapping[str, Any], within: str = "") -> None:

@@ -144,3 +144,10 @@ def test_any_value_survives_being_written_as_toml():
     for _ in range(300):
         wanted = value(chance.randrange(3))
         assert tomllib.loads(f"v = {toml_value(wanted)}")["v"] == wanted
+
+
+def test_batch_axes_are_read_from_their_flag():
+    top = load_config(None, {"batch_axes": "state:0=1; scales = none;y=-1"}).top
+    assert top == {"batch_axes": {"state:0": 1, "scales": "none", "y": -1}}
+    with pytest.raises(gearsweep.UsageError, match="not like state=1"):
+        load_config(None, {"batch_axes": "state"})

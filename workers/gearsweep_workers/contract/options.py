@@ -89,8 +89,13 @@ class ModelOptions:
     check_padding: Annotated[bool, Flag("Try whether inputs can be padded to a gear.")] = False
 
     # Dims that the model fixes. An input's batch axis is 0 unless named; "none" is no axis.
-    batch_axes: dict[str, int | Literal["none"]] = field(default_factory=dict)
-    change_fixed_dims: bool = False
+    batch_axes: Annotated[
+        dict[str, int | Literal["none"]],
+        Flag("A port's batch axis, or 'none' if it has no batch.", "NAME=AXIS", multiple=True),
+    ] = field(default_factory=dict)
+    change_fixed_dims: Annotated[
+        bool, Flag("Where a fixed size can be read in two ways, take the likelier.")
+    ] = False
 
     opset: Annotated[
         int | None, Flag(f"Write gears in this ONNX opset, {OPSETS[0]} to {OPSETS[-1]}.", "N")
@@ -133,7 +138,9 @@ class ModelOptions:
     # Verification. The tolerance is a fraction of each channel's largest magnitude.
     verify: Annotated[bool, Flag("Run each gear against its source (default).")] = True
     values: dict[str, InputValues] = field(default_factory=dict)
-    tolerance: float | None = None
+    tolerance: Annotated[
+        float | None, Flag("How far outputs may be off, as a fraction of their scale.", "FRACTION")
+    ] = None
     data: Annotated[
         str | None, Flag("Real inputs, and golden outputs: a .npz, or a folder of samples.", "PATH")
     ] = None

@@ -79,7 +79,13 @@ class GearLoop:
         self._options = options
         self._writer = source.writer(site.folder, options)
         self._keep_dtype = KeepDtypeFile(site.folder) if options.sets_precision else None
-        self._prepared = prepared = source.prepare(options)
+        self._goldens = None
+        if options.data or site.test_data:
+            from gearsweep_workers.verify.golden_results import GoldenResults  # Loads ONNX Runtime.
+
+            folder = site.scratch / "goldens"
+            self._goldens = GoldenResults(source.model, options, site.test_data, folder)
+        self._prepared = prepared = source.prepare(options, self._goldens)
         self._model = prepared.model if isinstance(prepared, GearFactory) else source.model
         self._verification: VerifyStage | None = None
         self._first_styles: Styles | None = None
@@ -168,7 +174,7 @@ class GearLoop:
             gear = self._gear(self._asked[index], stages, row, log)
             self._made += [gear] * (self._options.merge or self._options.check_padding)
         uses, styles = self._verification.take_lessons() if self._verification else ([], {})
-        return _Piece(log.result, uses, styles)
+        return _Piece(log.result, uses + (self._goldens.uses if self._goldens else []), styles)
 
     def _ports(self, shapes: InputShapes) -> list[Port]:
         declared = self._model.type

@@ -23,6 +23,7 @@ from gearsweep_workers.passes.merge.ge_dataset import open_dataset
 from gearsweep_workers.passes.merge.ge_scopes import Scopes, scope_indexes
 from gearsweep_workers.passes.merge.onnx import merge_gears
 from gearsweep_workers.passes.shapes.ge import GeGearMaker
+from gearsweep_workers.passes.shapes.goldens import Goldens
 from gearsweep_workers.request.plan import GearPlan, plan_gears
 from gearsweep_workers.sources.ge_file import GeSource
 from gearsweep_workers.sources.ge_readback import WrittenFile
@@ -37,7 +38,9 @@ class GraphSource(GeSource):
     def compiled_gears(self) -> list[Model] | None:
         return gear_models(self.model) if read_gears(self.model) else None
 
-    def prepare(self, options: ModelOptions) -> GearFactory | StoredGears:
+    def prepare(
+        self, options: ModelOptions, goldens: Goldens | None = None
+    ) -> GearFactory | StoredGears:
         model, has_layout = self.model, options.layout != "onnx" or options.io_layout
         changes_nodes = options.passes or options.out_nodes or options.sets_precision
         needs_gears = has_layout or options.emit == "onnx" or options.opset or changes_nodes
@@ -69,7 +72,10 @@ class GraphSource(GeSource):
             plan.notes.append("its scopes' own gears are made by --merge with no other gears")
         if not (plan.requested or needs_gears):
             return StoredGears(plan, [self.model])
-        return _GeFactory(self.model, model, plan, options, merge, options.emit or self.format)
+        source = CutSource(
+            self.model, model, options, partial(GeGearMaker, plan=plan, goldens=goldens)
+        )
+        return _GeFactory(source, model, plan, options, merge, options.emit or self.format)
 
     def _plan(self, options: ModelOptions, model: Model, inputs: Sequence[str]) -> GearPlan:
         ports = producers(model.graph)
@@ -94,23 +100,24 @@ class ContainerSource(OmSource, GraphSource):
     def compiled_gears(self) -> list[Model] | None:
         return super().compiled_gears() if self.file.container.is_graph_only else self.held_gears
 
-    def prepare(self, options: ModelOptions) -> GearFactory | StoredGears:
+    def prepare(
+        self, options: ModelOptions, goldens: Goldens | None = None
+    ) -> GearFactory | StoredGears:
         if self.file.container.is_graph_only:
-            return super().prepare(options)
+            return super().prepare(options, goldens)
         return self.stored_gears(options)
 
 
 class _GeFactory(GearFactory):
     def __init__(
         self,
-        whole: Model,
+        source: CutSource[GeGearMaker],
         model: Model,
         plan: GearPlan,
         options: ModelOptions,
         merge: _Merge,
         kind: Emit,
     ) -> None:
-        source = CutSource(whole, model, options, partial(GeGearMaker, plan=plan))
         self.model, self.plan, self.source = model, plan, source
         self._stand_ins = source.maker.stand_ins
         if count := len(self._stand_ins):

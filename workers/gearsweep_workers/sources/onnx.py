@@ -1,7 +1,7 @@
 """An ONNX file, binary or text, as a source of gears."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from gearsweep_workers.contract.errors import Unsupported
@@ -15,6 +15,7 @@ from gearsweep_workers.passes.cut.making import CutSource
 from gearsweep_workers.passes.cut.ports import cut, cut_off
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.merge.onnx import merge_gears
+from gearsweep_workers.passes.shapes.goldens import Goldens
 from gearsweep_workers.passes.shapes.maker import GearMaker
 from gearsweep_workers.request.plan import plan_gears
 from gearsweep_workers.sources.source import GearFactory, GearWriter, Runnable, Source
@@ -39,8 +40,8 @@ class OnnxSource(Source):
             return self.model
         return read_model(self._proto, self._tensors, inline=False)
 
-    def prepare(self, options: ModelOptions) -> GearFactory:
-        return _OnnxFactory(self, options)
+    def prepare(self, options: ModelOptions, goldens: Goldens | None = None) -> GearFactory:
+        return _OnnxFactory(self, options, goldens)
 
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
         if options.emit not in (None, "onnx"):
@@ -49,12 +50,12 @@ class OnnxSource(Source):
 
 
 class _OnnxFactory(GearFactory):
-    def __init__(self, source: OnnxSource, options: ModelOptions) -> None:
+    def __init__(self, source: OnnxSource, options: ModelOptions, goldens: Goldens | None) -> None:
         self._path = source.path
         self.model = model = cut(source.model, options.out_nodes)
         inputs = {name: model.type(name) for name in model.graph.inputs}
         self.plan = plan_gears(options, inputs, cut_off=cut_off(source.model, model))
-        self.source = CutSource(source.model, model, options, GearMaker)
+        self.source = CutSource(source.model, model, options, partial(GearMaker, goldens=goldens))
 
     def merged(self, gears: Sequence[Model]) -> Model:
         return merge_gears(gears)

@@ -13,6 +13,7 @@ from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.passes.cut.making import CutSource
 from gearsweep_workers.passes.cut.pins import pinned_array
 from gearsweep_workers.passes.gear import Gear
+from gearsweep_workers.passes.shapes.goldens import Goldens
 from gearsweep_workers.passes.shapes.maker import GearMaker
 from gearsweep_workers.request.plan import GearPlan
 
@@ -47,7 +48,9 @@ class Source(ABC):
         return None
 
     @abstractmethod
-    def prepare(self, options: ModelOptions) -> GearFactory | StoredGears: ...
+    def prepare(
+        self, options: ModelOptions, goldens: Goldens | None = None
+    ) -> GearFactory | StoredGears: ...
 
     @abstractmethod
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter: ...

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 from gearsweep_workers.contract.errors import BadInput
 from gearsweep_workers.contract.options import UNUSED_DATA, ModelOptions
 from gearsweep_workers.files.data_files import TEST_TENSOR, read_npz
-from gearsweep_workers.ir.dtypes import Type, shape_text
+from gearsweep_workers.ir.dtypes import InputShapes, Type, shape_text
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Array, is_extended, is_float, numpy_type
 from gearsweep_workers.passes.gear import Gear
@@ -125,6 +126,20 @@ class Data:
             if rows:
                 yield _stacked([rows[at % len(rows)] for at in range(size)], axes)
 
+    def at_own_sizes(self, gear: Gear, like: InputShapes) -> Iterator[tuple[InputShapes, Outputs]]:
+        """Yield each sample's golden results, with shapes that it would fit at `like`'s batch."""
+        for path in self._paths:
+            with suppress(_Misfit):
+                arrays, shapes = self._read(path), dict(like)
+                self._check_inputs(arrays, gear)
+                for name in arrays.keys() & shapes.keys():
+                    wanted = gear.standard.type(name)._replace(shape=like[name])
+                    axis = self._batch_axis(name, wanted, gear)
+                    dims = _as_input(name, arrays[name], wanted, axis).shape
+                    pairs = enumerate(zip(dims, like[name] or (), strict=True))
+                    shapes[name] = tuple(new if at == axis else own for at, (own, new) in pairs)
+                yield shapes, {n: arrays[n] for n in arrays.keys() & gear.standard.graph.outputs}
+
     def record(self, batch: Batch, failure: str | None = None) -> None:
         for sample in batch.samples:
             strays = ", ".join(map(repr, sorted(self._strays[sample.path])[:_MOST_NOTES]))
@@ -156,15 +171,7 @@ class Data:
         arrays, outputs = self._read(path), gear.standard.graph.outputs
         ports = {*self._source.graph.inputs, *self._source.graph.outputs, *outputs}
         self._strays[path] = {n for n in arrays if n not in ports and n.split("[")[0] not in ports}
-        for name in gear.pinned.keys() & arrays.keys():
-            pin = gear.pinned[name]
-            if not np.array_equal(_converted(arrays[name], pin.dtype).ravel(), pin.ravel()):
-                raise _Misfit(f"its {name!r} is not the pinned value")
-        fixed = {name for name, hint in self._options.values.items() if hint.value is not None}
-        for name in gear.standard.graph.inputs:
-            if name not in arrays and name not in fixed:
-                raise _Misfit(f"it lacks the input {name!r}")
-
+        self._check_inputs(arrays, gear)
         feeds, axes, sizes = maker.draw(STYLES[0], seed=0), {}, set()
         is_along_the_batch = False
         for name, wanted in maker.types.items():
@@ -185,6 +192,16 @@ class Data:
             raise _Misfit(f"its {name!r} is {has}, where a gear takes {wanted_shape}")
         golden = {n: x for n, x in arrays.items() if n in outputs or n.split("[")[0] in outputs}
         return Sample(path, feeds, golden, own), size, axes
+
+    def _check_inputs(self, arrays: Mapping[str, Array], gear: Gear) -> None:
+        for name in gear.pinned.keys() & arrays.keys():
+            pin = gear.pinned[name]
+            if not np.array_equal(_converted(arrays[name], pin.dtype).ravel(), pin.ravel()):
+                raise _Misfit(f"its {name!r} is not the pinned value")
+        fixed = {name for name, hint in self._options.values.items() if hint.value is not None}
+        for name in gear.standard.graph.inputs:
+            if name not in arrays and name not in fixed:
+                raise _Misfit(f"it lacks the input {name!r}")
 
     def _batch_axis(self, name: str, wanted: Type, gear: Gear) -> int | None:
         if gear.batching and name in gear.batching.axes:

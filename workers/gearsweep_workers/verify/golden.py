@@ -3,6 +3,7 @@
 import math
 
 from gearsweep_workers.contract.errors import InvalidGear, Mismatch
+from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.runtimes.compare import Outputs, compare
 from gearsweep_workers.runtimes.ort import CannotRun
 from gearsweep_workers.verify.data import Batch
@@ -51,16 +52,22 @@ def check_without_source(reference: Reference, runner: GearRunner, record: Recor
         error_size, fault = compare(golden, outputs, _tolerances(reference, outputs), gear.leeway)
         if fault:
             raise Mismatch(f"against the golden results of {batch}, {fault}", error_size)
-        proved |= {
-            n for n, x in golden.items() if not ((x.size > 1 and is_flat(x)) or has_no_number(x))
-        }
+        proved |= telling(golden)
         record.add_run(batch, outputs, loose_tolerances(gear, outputs, reference.options.tolerance))
         if golden:
             record.add_error(error_size)
     return bool(proved) and proved.issuperset(outputs)
 
 
+def telling(golden: Outputs) -> set[str]:
+    """Return the results that a wrong gear would be unlikely to give."""
+    return {n for n, x in golden.items() if not ((x.size > 1 and is_flat(x)) or has_no_number(x))}
+
+
 def _tolerances(reference: Reference, outputs: Outputs) -> dict[str, float]:
-    chosen = reference.options.tolerance
-    loose = loose_tolerances(reference.gear, outputs, chosen)
+    return golden_tolerances(reference.gear, outputs, reference.options.tolerance)
+
+
+def golden_tolerances(gear: Gear, outputs: Outputs, chosen: float | None) -> dict[str, float]:
+    loose = loose_tolerances(gear, outputs, chosen)
     return {name: max(each, _TOLERANCE if chosen is None else 0.0) for name, each in loose.items()}

@@ -21,7 +21,8 @@ def segmenter(height, width):
 
 @pytest.mark.parametrize("shape", [[1, 4, 24, 24], [2, 4, 8, 20]])
 def test_a_ge_gear_is_the_graph_that_was_built_at_its_size(shape, tmp_path):
-    result = Converted(segmenter(16, 16), tmp_path, gears=[{"x": shape}])
+    assert "= 64" in Converted(segmenter(16, 16), tmp_path, gears=[{"x": shape}]).model.error
+    result = Converted(segmenter(16, 16), tmp_path, gears=[{"x": shape}], change_fixed_dims=True)
     assert result.verdicts == ["inconclusive"]
     written = Converted(result.folder / result.gears[0].path, tmp_path, emit="onnx", verify=False)
     truth, x = Converted(segmenter(*shape[2:]), tmp_path, emit="onnx", verify=False), normal(*shape)
@@ -29,10 +30,22 @@ def test_a_ge_gear_is_the_graph_that_was_built_at_its_size(shape, tmp_path):
     np.testing.assert_allclose(written.run({"x": x})[0], want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("count", [lambda n: n, lambda _: 16])
+def test_a_golden_result_settles_a_ge_graphs_doubt(count, tmp_path):
+    net, x = Net(), normal(1, 12)
+    total = net("ReduceSum", net.data("x", [1, 16]), ints(1), keep_dims=True)
+    net.returns(net("RealDiv", total, np.float32(16)))
+    [output] = Converted(net, tmp_path, input_shape="x:1,16").gears[0].outputs
+    np.savez(tmp_path / "0.npz", x=x, **{output.name: x.sum(1, keepdims=True) / count(12)})
+    gear = Converted(net, tmp_path, input_shape="x:1,20", data=str(tmp_path / "0.npz"))
+    written = Converted(gear.folder / gear.gears[0].path, tmp_path, emit="onnx", verify=False)
+    assert written.run({"x": np.ones((1, 20), "f")})[0] == 20 / count(20)
+
+
 def test_a_change_that_has_no_ge_form_is_refused(tmp_path):
     net = Net()
     net.returns(net("Slice", net.data("x", [1, 16]), ints(0, 15), ints(1, 1)))
-    error = Converted(net, tmp_path, input_shape="x:1,20").model.error
+    error = Converted(net, tmp_path, input_shape="x:1,20", change_fixed_dims=True).model.error
     assert "Slice" in error
     assert "no GE form" in error
 

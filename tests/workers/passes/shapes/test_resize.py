@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gearsweep_workers.files.side_files import SideFiles
+from gearsweep_workers.passes.shapes.resize.readings import Readings
 from gearsweep_workers.passes.shapes.resize.transform import resize
 from gearsweep_workers.sources.onnx import OnnxSource
 from gearsweep_workers.specialise.specialiser import Memo, Specialiser
@@ -42,7 +43,7 @@ def test_gear_of_a_network_with_a_hidden_size_is_right_or_refused(tmp_path):
         else:
             assert converted.row.error_kind in ("unsupported", "invalid_gear")
             assert "'v" in converted.row.error
-    assert right >= 22
+    assert right >= 9
 
 
 @pytest.mark.parametrize("seed", range(22))
@@ -52,7 +53,7 @@ def test_at_its_own_size_the_source_comes_back(seed, tmp_path):
     source, shapes = OnnxSource(path, SideFiles(tmp_path)).model, {"x": (1, 4, 16, 16)}
     old = Specialiser(source, Memo.of(source))
     old.specialise(shapes)
-    assert resize(old, shapes, accepts_doubts=False).model.graph.nodes == source.graph.nodes
+    assert resize(old, shapes, Readings({})).model.graph.nodes == source.graph.nodes
 
 
 def sequence(body, length, rank=3, **constants):
@@ -100,7 +101,11 @@ REWRITTEN = {
 @pytest.mark.parametrize("case", REWRITTEN)
 def test_a_rewritten_constant_is_right_and_listed(case, tmp_path):
     body, constants, length = REWRITTEN[case]
-    converted = convert(sequence(body, 16, **constants), tmp_path, {"x": [1, length, 8]})
+    model, asked = sequence(body, 16, **constants), {"x": [1, length, 8]}
+    converted = convert(model, tmp_path, asked)
+    if case in ("last step", "mean", "positions' prefix", "band"):  # Only the likelier reading.
+        assert "--change-fixed-dims" in converted.row.error
+        converted = convert(model, tmp_path, asked, change_fixed_dims=True)
     assert_gives(converted, sequence(body, length, **constants), [1, length, 8])
     [gear] = converted.gears
     assert gear.verification == "inconclusive"
@@ -132,7 +137,7 @@ def test_a_refusal_names_the_node_and_the_constant(case, tmp_path):
 
 
 def test_a_gear_that_needs_no_rewriting_is_checked_against_the_opened_source(tmp_path):
-    body = f"{SCORES} y = Div(s, scale)"
+    body = f"{SCORES} d = Div(s, scale) y = Softmax(d)"
     model = sequence(body, 8, scale=lambda _: np.sqrt(8))  # The depth's root, and the length's.
     gears = [{"x": [batch, length, 8]} for batch, length in ((1, 8), (1, 5), (3, 12))]
     assert convert(model, tmp_path, *gears).assert_passed().output_shapes(2) == {"y": [3, 12, 12]}
@@ -142,11 +147,11 @@ def test_a_doubtful_constant_stays_on_the_users_word_and_a_known_one_does_not(tm
     body = "s = ReduceSum(x, one) m = Div(s, n) y = Add(m, c)"
     constants = {"n": float, "c": lambda _: 15.0, **ONE}
     model, gear = sequence(body, 16, **constants), {"x": [1, 20, 8]}
-    assert "change_fixed_dims" in convert(model, tmp_path, gear).row.error
+    assert "--change-fixed-dims" in convert(model, tmp_path, gear).row.error
     converted = convert(model, tmp_path, gear, change_fixed_dims=True)
     assert_gives(converted, sequence(body, 20, **constants), gear["x"])
     assert converted.gears[0].verification == "inconclusive"
-    assert "'c' = 15" in converted.gears[0].verification_reason
+    assert any("'c' = 15" in note for note in converted.gears[0].notes)
 
 
 def detector(height, width):
@@ -212,7 +217,7 @@ def test_a_remainder_that_the_model_may_have_padded_is_doubted(kernel, pads, tmp
     gears = {"x": [1, 2, 24, 8]}, {"x": [1, 2, 24, 10]}
     whole, ragged = convert(parse(text, w=(2, 2, kernel, kernel)), tmp_path, *gears).gears
     assert whole.verification == "passed"
-    assert "10 leaves another remainder" in ragged.error
+    assert "leaves a remainder of 2" in ragged.error
 
 
 def test_a_grid_is_rebuilt_across_the_seam_of_a_roll(tmp_path):

@@ -19,6 +19,7 @@ from gearsweep_workers.passes.gear import Batching, Gear, OutputAxes
 from gearsweep_workers.passes.shapes.ge_ranges import with_ranges
 from gearsweep_workers.passes.shapes.ge_rebatch import Follower, cannot_follow
 from gearsweep_workers.passes.shapes.ge_resize import with_new_sizes
+from gearsweep_workers.passes.shapes.goldens import Goldens
 from gearsweep_workers.passes.shapes.maker import GearMaker
 from gearsweep_workers.passes.shapes.rebatch.transform import rebatch
 from gearsweep_workers.request.plan import GearPlan
@@ -40,7 +41,9 @@ class _Sized(NamedTuple):
 
 
 class GeGearMaker(GearMaker):
-    def __init__(self, source: Model, options: ModelOptions, plan: GearPlan) -> None:
+    def __init__(
+        self, source: Model, options: ModelOptions, plan: GearPlan, goldens: Goldens | None = None
+    ) -> None:
         for fault in storage.disagreements(source):
             raise Unsupported(
                 f"{fault}, as in a dump from the middle of GE's layout passes: "
@@ -56,7 +59,7 @@ class GeGearMaker(GearMaker):
                 f"the file leaves out {len(self.stand_ins)} weights, so it cannot become ONNX: "
                 "use an .air, or a dump that was made with DUMP_GE_GRAPH=1"
             )
-        super().__init__(lowerable(self._ge, self.stand_ins), options)
+        super().__init__(lowerable(self._ge, self.stand_ins), options, goldens)
         self._last: dict[object, _Sized] = {}
 
     def specialised(self, shapes: InputShapes) -> Gear:

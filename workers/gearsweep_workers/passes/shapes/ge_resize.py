@@ -59,7 +59,7 @@ def with_new_sizes(source: Model, lowering: Lowering, resized: Resized) -> tuple
     graph = with_nodes_mapped(source.graph, edited)
     types = source.types | {name: tensor.type for name, tensor in constants.items()}
     model = replace(source, graph=graph, types=types, constants=source.constants | constants)
-    return model, changes + resized.kept
+    return model, [*changes, *resized.decided]
 
 
 def _new_sizes(
@@ -80,13 +80,16 @@ def _new_operands(
 ) -> Iterator[tuple[int, Tensor]]:
     """Yield the tables and numbers that were rewritten, by their places among the GE inputs."""
     ports = op_record(view.node).inputs
+    no_form = Unsupported(
+        f"the new sizes need a change at {view.node} that has no GE form here: "
+        "export the model at that size, or with the dim open"
+    )
     for old, new in pairs:
+        if old.attrs != new.attrs:
+            raise no_form
         for at, (was, now) in enumerate(zip(old.inputs, new.inputs, strict=True)):
             if was == now or _SIZE_LISTS.get(old.op) == at:
                 continue
             if was not in view.values or any(map(storage.is_converted, ports)):
-                raise Unsupported(
-                    f"the new sizes need a change at {view.node} that has no GE form here: "
-                    "export the model at that size, or with the dim open"
-                )
+                raise no_form
             yield view.values.index(was), lowered.constants[now]

@@ -12,11 +12,13 @@ from gearsweep_workers.ir.dtypes import Dim, InputShapes, shape_text
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ops.operators import RECURRENT
 from gearsweep_workers.passes.gear import Batching, Gear, OutputAxes
+from gearsweep_workers.passes.shapes.goldens import Goldens
 from gearsweep_workers.passes.shapes.open_batch import OpenBatch
 from gearsweep_workers.specialise.specialiser import Memo, Specialiser
 
 if TYPE_CHECKING:
     from gearsweep_workers.passes.shapes.resize.transform import Resized
+    from gearsweep_workers.passes.shapes.resize.trial import Resizer
 
 
 class _Change(NamedTuple):
@@ -35,9 +37,12 @@ def _is_recurrent(node: Node) -> bool:
 class GearMaker:
     """Decides how each gear is made. A format with other operators overrides the two ways."""
 
-    def __init__(self, source: Model, options: ModelOptions) -> None:
+    def __init__(
+        self, source: Model, options: ModelOptions, goldens: Goldens | None = None
+    ) -> None:
         self._source = source
         self._options = options
+        self._goldens = goldens
         self._memo = Memo.of(source)
         self._at_source_batch: dict[object, Gear] = {}
         self._open_batch = OpenBatch(source, options.batch_axes)
@@ -70,7 +75,7 @@ class GearMaker:
         gear = self._specialised(resized.model, shapes)
         for node in gear.model.graph.nodes:
             resized.check(node.outputs[0], gear.model.type(node.outputs[0]).shape, node)
-        changes = resized.changes + resized.kept
+        changes = [*resized.changes, *resized.decided]
         return replace(
             gear, notes=gear.notes + changes, changed_dims=changes, reference=self._opened
         )
@@ -82,12 +87,16 @@ class GearMaker:
         return Gear(model, notes=notes, assumed_ranks=specialiser.assumed_ranks, dead_branches=dead)
 
     def _resized(self, source: Model, own: InputShapes, shapes: InputShapes) -> "Resized":
-        # Loaded here because most sweeps change no fixed size.
-        from gearsweep_workers.passes.shapes.resize.transform import resize
-
         old = Specialiser(source, self._memo)
         old.specialise(own)
-        return resize(old, shapes, accepts_doubts=self._options.change_fixed_dims)
+        return self._resizer.resized(old, own, shapes)
+
+    @cached_property
+    def _resizer(self) -> "Resizer":
+        # Loaded here because most sweeps change no fixed size.
+        from gearsweep_workers.passes.shapes.resize.trial import Resizer
+
+        return Resizer(self._goldens, takes_likelier=self._options.change_fixed_dims)
 
     @cached_property
     def _opened(self) -> Model:

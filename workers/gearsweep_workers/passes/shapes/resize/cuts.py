@@ -1,23 +1,22 @@
 """Operators that join, cut or index an axis, whose bounds may be sizes in disguise."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, Tensor
+from gearsweep_workers.passes.shapes.resize.positions import is_uniform
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size, total
-from gearsweep_workers.passes.shapes.resize.tracer import Axes, Reduced, SizeTracer
+from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeTracer
 from gearsweep_workers.specialise.kernels import slice_along
 
-_MARGIN = 2
-"""A bound this near to an end is taken for a distance from that end, and not for a size."""
+_WIDEST_PLAIN_STEP = 2
 _USUAL_MULTIPLE = 32
-_Bound = Callable[[], int]
 
 
 def concat(tracer: SizeTracer, node: Node) -> Axes:
@@ -29,17 +28,40 @@ def concat(tracer: SizeTracer, node: Node) -> Axes:
         # As with a cache of keys, where an exporter folds the new tokens' positions away.
         finding = f"{node} appends to {node.inputs[0]!r}, from whose length positions may count"
         tracer.doubt_if_moved([first], finding)
+    joined = total(terms)
+    for at, axes in enumerate(operands):
+        _guess_filling(tracer, node, at, axes[axis], joined)
     others = tracer.broadcast(node, [[*axes[:axis], *axes[axis + 1 :]] for axes in operands])
-    return [*others[:axis], total(terms), *others[axis:]]
+    return [*others[:axis], joined, *others[axis:]]
+
+
+def _guess_filling(tracer: SizeTracer, node: Node, at: int, size: Size, joined: Size) -> None:
+    """Zeros or repeats beside an axis are padding by another name. Learned tokens are not."""
+
+    def values() -> dict[str, int]:
+        rest = total([term for term in joined.terms() if term is not size.found] or [size])
+        tensor = tracer.tensor(node.inputs[at]) if rest.moves else None
+        is_learned = tensor and tensor.data is not None and not is_uniform(tensor.array())
+        if not rest.moves or is_learned or size.old <= tracer.slid_over.get(joined, 0):
+            return {}
+        return _paddings(size.old, rest)
+
+    if any(atom.is_open for atom in size.atoms()):
+        finding = f"{node} adds the {size.old} of {node.inputs[at]!r}, which may follow the size"
+        tracer.guess(size, finding, values)
 
 
 def _terms_between(size: Size, start: int, end: int) -> Axes | None:
     """Return the pieces that a Concat had joined, where a cut falls on their seams."""
     terms = list(size.terms())
     seams = [0, *accumulate(term.old for term in terms)]
-    if start in seams and end in seams:
-        return terms[seams.index(start) : seams.index(end)]
-    return None
+    if start not in seams or end not in seams:
+        return None
+    if size.old / 2 in (start, end):  # Halves, or the newest of a cache that was as long.
+        middle = seams.index(size.old // 2)
+        if total(terms[:middle]).now != total(terms[middle:]).now:
+            return None
+    return terms[seams.index(start) : seams.index(end)]
 
 
 def split(tracer: SizeTracer, node: Node) -> Axes:
@@ -57,8 +79,11 @@ def split(tracer: SizeTracer, node: Node) -> Axes:
         parts = [Size.fixed(old) for old in olds]
     if size.old != UNKNOWN_SIZE and not all(pieces):
         demand = f"{node} cuts an axis into {olds[:8]}, and nothing says which pieces change"
-        tracer.solver.equate(size, total(parts), demand)
-        if not live:
+        if live:
+            tracer.solver.equate(size, total(parts), demand)
+        elif size.is_open:  # The node that made it has its doubts first.
+            tracer.guesses.append(partial(tracer.solver.fix, size, demand))
+        else:
             tracer.solver.fix(size, demand)
     if tracer.argument(node, "split"):
         tracer.set_argument(node, "split", lambda _: [part.now for part in parts])
@@ -67,22 +92,29 @@ def split(tracer: SizeTracer, node: Node) -> Axes:
     return tracer.axes[node.outputs[0]]
 
 
-def _bound(size: Size, bound: int, step: int = 1) -> _Bound | None:
-    """Return what a bound or an index becomes, or None if it could be read in several ways."""
-    length = size.old
-    if abs(bound) > length + 1 or 0 <= bound < abs(step):
-        return lambda: bound
-    position = min(max(bound + length * (bound < 0), 0), length)
-    before, after = _terms_between(size, 0, position), _terms_between(size, position, length)
-    if before is not None and after is not None:
-        return lambda: -total(after).now if bound < 0 else total(before).now + bound - position
-    terms = list(size.terms())
-    if position < terms[0].old and terms[0].new is not None and not terms[0].moves and bound > 0:
-        return lambda: bound
-    is_near = abs(bound) * (4 if abs(bound) <= _MARGIN else 8) < length
-    if bound == -1 or (is_near and bound <= _MARGIN):
-        return lambda: bound
-    return (lambda: size.now - 1) if bound == length - 1 > _MARGIN else None
+def _bounds(size: Size, bound: int, step: int = 1) -> dict[str, int]:
+    """Return what a bound or an index may become, the likelier first."""
+    old, new, terms = size.old, size.now, list(size.terms())
+    if not size.moves or abs(bound) > old + 1 or 0 <= bound < abs(step):
+        return {STAYS: bound}
+    position = min(max(bound + old * (bound < 0), 0), old)
+    before, after = _terms_between(size, 0, position), _terms_between(size, position, old)
+    if len(terms) > 1 and before is not None and after is not None:
+        seam = -total(after).now if bound < 0 else total(before).now + bound - position
+        return {"follows a seam": seam}
+    nearest = terms[0 if bound > 0 else -1]
+    if abs(bound) == 1 < old - 1 or (abs(bound) < nearest.old and not nearest.moves):
+        return {STAYS: bound}
+    sign, count = (1, bound) if bound > 0 else (-1, -bound)
+    if bound == -1:
+        values = {STAYS: 1}
+    elif count >= old - 1:
+        values = {"follows the far end": new - old + count, STAYS: count}
+    else:
+        values = dict(counts(count, old, new))
+        values["keeps its distance from the middle"] = count + new // 2 - old // 2
+        values["is the edge of a centred crop"] = count + (new - old) // 2
+    return {reading: sign * max(each, 0) for reading, each in values.items()}
 
 
 def slice_(tracer: SizeTracer, node: Node) -> Axes:
@@ -104,6 +136,8 @@ def slice_(tracer: SizeTracer, node: Node) -> Axes:
 
     tracer.set_argument(node, "starts", partial(wanted, 0))
     tracer.set_argument(node, "ends", partial(wanted, 1))
+    if tracer.argument(node, "steps"):
+        tracer.set_argument(node, "steps", partial(wanted, 2))
     return axes
 
 
@@ -114,82 +148,108 @@ class _Cut:
         self, tracer: SizeTracer, node: Node, at: int, size: Size, bounds: tuple[int, int, int]
     ) -> None:
         self.at = at
-        self._tracer, self._node, self._size = tracer, node, size
-        self._start, self._end, self._step = bounds
-        self._live = [tracer.live(node, name).get(at) for name in ("starts", "ends")]
-        self._readings = [
-            partial(getattr, live, "now") if live else _bound(size, bound, self._step)
-            for live, bound in zip(self._live, bounds, strict=False)
-        ]
+        self._tracer, self._node, self._size, self._olds = tracer, node, size, bounds
+        self._live = [tracer.live(node, name).get(at) for name in ("starts", "ends", "steps")]
         self._taken = slice_along(size.old, *bounds)
         self._result = size
+        self._chosen: tuple[int, ...] | None = None
+        self._is_table = size.is_open and node.inputs[0] not in tracer.from_data
 
     def result(self, old: int) -> Size:
         tracer, node, size, taken = self._tracer, self._node, self._size, self._taken
-        live = [each for each in self._live if each]
-        is_table = size.is_open and node.inputs[0] not in tracer.from_data
-        pieces = _terms_between(size, taken.start, taken.stop) if self._step == 1 else None
-        if pieces and not live:
+        start, end, step = self._olds
+        live, is_table = [each for each in self._live if each], self._is_table
+        pieces = _terms_between(size, taken.start, taken.stop) if step == 1 else None
+        may_be_a_limit = not (is_table or size.found.parts) and size.old in (-start, end)
+        if pieces and not live and not may_be_a_limit:
             self._result = total(pieces)
-            if self._end == size.old and not is_table:
-                tracer.edits.append(self._check_whole)
-        elif self._start == 0 and self._step == 1 and live and live[-1].old == old:
+        elif start == 0 and step == 1 and live and live[-1].old == old:
             self._result = live[-1]
             if is_table and old == size.old:
                 tracer.equate(node, size, self._result)
         elif is_table and not live:
-            self._readings, self._result = [None, None], Size.free(old)
-        elif all(self._readings):
+            self._result = Size.free(old)
+            tracer.doubt_if_alike(self._result, f"{node} takes a piece")
+        elif is_table or all(map(self._is_plain, self._olds[:2], self._live)):
             given = live if is_table else [size, *live]
-            self._result = tracer.derived(node, old, given, self._length)
+            self._result = tracer.derived(node, old, given, lambda: self._length(self._choose()))
         else:
             self._result = Size(old, root=size.root, is_free=True)
             tracer.guesses.append(self._guess)
+        if end == old == size.old and not (is_table or live):
+            tracer.edits.append(self._check_whole)
         if is_table and old != size.old:
             tracer.fix(node, [size], f"cuts the constant {node.inputs[0]!r}")
         return self._result
 
-    def bounds(self) -> tuple[int, int]:
-        length, wanted = self._size.now, self._result.now
-        bounds = self._as_read()
-        if self._length() != wanted and self._step == 1 and not any(self._live):
-            if self._taken.start == 0:
-                bounds = 0, wanted
-            elif self._taken.stop == self._size.old and self._size.moves:
-                bounds = max(length - wanted, 0), length
-        if len(slice_along(length, *bounds, self._step)) != wanted:
+    def bounds(self) -> tuple[int, ...]:
+        length, wanted, (start, end, step) = self._size.now, self._result.now, self._olds
+        bounds = self._chosen or self._choose(wanted)
+        if self._length(bounds) != wanted and step == 1 and not any(self._live):
+            ends = {"takes the first": (0, wanted, 1)} if self._taken.start == 0 else {}
+            if self._taken.stop == self._size.old:
+                ends["takes the last"] = max(length - wanted, 0), length, 1
+            if ends:  # Readers can say how long a cut is, but not where it lies.
+                bounds = self._tracer.readings.choose(self._finding("the new length"), ends)
+        if self._length(bounds) != wanted:
             raise InvalidGear(
-                f"{self._node} takes {self._start}:{self._end} of the {self._size.old} positions "
+                f"{self._node} takes {start}:{end} of the {self._size.old} positions "
                 f"of {self._node.inputs[0]!r}, and cannot give {wanted} of {length}"
             )
         return bounds
 
+    def _is_plain(self, bound: int, live: Size | None) -> bool:
+        is_an_end = abs(bound) <= 1 or abs(bound) > self._size.old + 1
+        return bool(live or is_an_end) and abs(self._olds[2]) <= _WIDEST_PLAIN_STEP
+
+    def _finding(self, what: str) -> str:
+        (start, end, step), old = self._olds, self._size.old
+        cut = f"{start}:{end if abs(end) <= old else ''}" + (f":{step}" if step != 1 else "")
+        return f"{self._node} takes {cut} of an axis of {old} (cut {self.at}), and {what} is open"
+
+    def _choose(self, wanted: int | None = None) -> tuple[int, ...]:
+        """Read the start, the end and the step, as far as readers that need a length allow."""
+        size, (start, end, step) = self._size, self._olds
+        steps = {STAYS: step}
+        if step > _WIDEST_PLAIN_STEP and size.moves:
+            steps = {each: max(new, 1) for each, new in counts(step, size.old, size.now).items()}
+        sides = [_bounds(size, start, step), _bounds(size, end), steps]
+        sides = [
+            {"is computed": live.now} if live else side
+            for live, side in zip(self._live, sides, strict=True)
+        ]
+        possible = list(product(*(set(side.values()) for side in sides)))
+        if wanted is not None:
+            possible = [each for each in possible if self._length(each) == wanted]
+        if not possible:
+            return tuple(next(iter(side.values())) for side in sides)
+        for at, what in enumerate(("its start", "its end", "its step")):
+            left = {each[at] for each in possible}
+            values = {reading: new for reading, new in sides[at].items() if new in left}
+            if len({slice_along(size.now, *each) for each in possible}) > 1:
+                new = self._tracer.readings.choose(self._finding(what), values)
+            else:
+                new = next(iter(values.values()))
+            possible = [each for each in possible if each[at] == new]
+        return possible[0]
+
+    def _length(self, bounds: tuple[int, ...]) -> int:
+        return len(slice_along(self._size.now, *bounds))
+
+    def _guess(self) -> None:
+        if self._result.new is None:
+            self._chosen = self._choose()
+            self._tracer.solver.assign(self._result, self._length(self._chosen), str(self._node))
+
     def _check_whole(self) -> None:
         """A crop to another tensor's size takes everything where the two happen to be equal."""
         size = self._size.found
-        others = (each.found for axes in self._tracer.axes.values() for each in axes)
+        others = self._tracer.changed_sizes()
         alike = (each for each in others if (each.old, each.root) == (size.old, size.root))
-        if size.root and any(each.now < size.now and each.moves for each in alike):
-            self._tracer.doubt(f"{self._node} crops to {size.old}, which several sizes were")
-
-    def _as_read(self) -> tuple[int, int]:
-        start, end = self._readings if self._size.moves or any(self._live) else (None, None)
-        return start() if start else self._start, end() if end else self._end
-
-    def _length(self) -> int:
-        return len(slice_along(self._size.now, *self._as_read(), self._step))
-
-    def _guess(self) -> None:
-        """Readers can say how long a cut is, but not where it lies unless it touches an end."""
-        is_at_an_end = self._taken.start == 0 or self._taken.stop == self._size.old
-        is_decided = self._result.new is not None
-        if self._size.moves and not (is_decided and is_at_an_end and self._step == 1):
-            self._tracer.doubt(
-                f"{self._node} takes {self._start}:{min(self._end, self._size.old)} of an axis of "
-                f"{self._size.old}, and those bounds may follow its size"
+        if size.root and any(each.now < min(size.now, self._result.now) for each in alike):
+            self._tracer.readings.doubt(
+                f"{self._node} crops to {size.old}, which several sizes were"
             )
-        if not is_decided:
-            self._tracer.solver.assign(self._result, self._length(), str(self._node))
 
 
 def gather(tracer: SizeTracer, node: Node) -> Axes:
@@ -235,7 +295,7 @@ def _index(
     name, tensor = node.inputs[1], tracer.tensor(node.inputs[1])
     if name in tracer.from_data:
         # Indices from a TopK over all anchors need a table of all anchors.
-        for ranked in tracer.reduced.get(name, Reduced()).sizes:
+        for ranked in tracer.reduced.get(name, ()):
             if ranked.old == size.old:
                 tracer.equate(node, ranked, size)
         if size.is_open:
@@ -255,16 +315,16 @@ def _index(
         if not size.moves:
             return
         olds = [] if values is None else np.unique(values).tolist()
-        readings = [reading for index in olds if (reading := _bound(size, index))]
-        news = [reading() for reading in readings]
-        if len(readings) == len(olds) == 1 and news != olds and tensor and column is None:
-            moved = Tensor.of(np.full(tensor.shape, news[0]), tensor.dtype)
-            tracer.set_input(node, [1], moved, f"its index {olds[0]} became {news[0]}")
-        elif not olds or news != olds:
-            tracer.doubt(
-                f"{node} reads the positions {name!r} {olds[:4]} of an axis of {size.old}, and "
-                "they may follow its size"
-            )
+        finding = f"{node} reads the positions {name!r} {olds[:4]} of an axis of {size.old}"
+        if len(olds) == 1 and tensor and column is None:
+            readings = _bounds(size, olds[0])
+            inside = {each: new for each, new in readings.items() if -size.now <= new < size.now}
+            new = tracer.readings.choose(finding, inside or readings)
+            if new != olds[0]:
+                moved = Tensor.of(np.full(tensor.shape, new), tensor.dtype)
+                tracer.set_input(node, [1], moved, f"its index {olds[0]} became {new}")
+        elif not olds or any({*_bounds(size, index).values()} != {index} for index in olds):
+            tracer.readings.doubt(f"{finding}, which may follow its size")
 
     tracer.edits.append(edit)
 
@@ -272,7 +332,8 @@ def _index(
 def _check_table(tracer: SizeTracer, node: Node, size: Size) -> None:
     cells = (each for axes in tracer.axes.values() for each in axes if each.found.parts)
     if size.is_open and any(each.old == size.old and each.moves for each in cells):
-        tracer.doubt(f"{node} looks up {node.inputs[0]!r}, which has a row for each position")
+        finding = f"{node} looks up {node.inputs[0]!r}, which has a row for each position"
+        tracer.readings.doubt(finding)
 
 
 def _counting_axis(values: Array, count: int) -> int | None:
@@ -284,36 +345,85 @@ def _counting_axis(values: Array, count: int) -> int | None:
 
 
 def pad(tracer: SizeTracer, node: Node) -> Axes:
-    axes = list(tracer.read(node))
-    pads, live = tracer.argument(node, "pads") or node.attrs["paddings"], tracer.live(node, "pads")
+    axes, name = list(tracer.read(node)), "paddings" if "paddings" in node.attrs else "pads"
+    pads, live = tracer.argument(node, name) or [], tracer.live(node, name)
     listed = tracer.argument(node, "axes") or range(len(axes))
+    constant = {}
     for at, axis in enumerate(listed):
         sides, size = (at, at + len(listed)), axes[axis]
-        before, after = (live.get(side) or Size.fixed(pads[side]) for side in sides)
         if size.old == UNKNOWN_SIZE:
             continue
-        is_live = not live.keys().isdisjoint(sides)
-        if is_live or before.old or after.old:
+        if not live.keys().isdisjoint(sides):
             axes[axis] = tracer.inferred(node, axis % len(axes), size, live.values())
-        if not is_live and (before.old or after.old or not any(pads)):
-            finding = f"{node} pads an axis of {size.old} by {before.old} and {after.old}"
-            if axes[axis] is not size and before.old <= after.old:
-                tracer.padded[axes[axis]] = finding
-            amounts = before.old, after.old
-            tracer.edits.append(partial(_check_pad, tracer, (size, axes[axis]), amounts, finding))
+        elif any(pads[side] for side in sides):
+            constant[sides] = _Padding(tracer, node, axis, size, (pads[at], pads[sides[1]]))
+            axes[axis] = constant[sides].result
+        elif not any(pads):
+            tracer.edits.append(partial(_check_no_padding, tracer, node, size))
+
+    def wanted(amounts: list[int]) -> list[int]:
+        for (first, second), padding in constant.items():
+            amounts[first], amounts[second] = padding.checked()
+        return amounts
+
+    tracer.set_argument(node, name, wanted)
     return axes
 
 
-def _check_pad(
-    tracer: SizeTracer, sizes: tuple[Size, Size], amounts: tuple[int, int], finding: str
-) -> None:
-    """Constant amounts may have been worked out to reach a multiple, or a fixed length."""
-    (size, padded), (before, after), root = sizes, amounts, sizes[0].found.root
-    if padded is size:  # Nobody asks for no padding, so it was computed.
-        is_doubtful = bool(root and root.now % math.gcd(root.old, _USUAL_MULTIPLE))
-    else:
-        is_rounded = padded.old % 8 == 0 and size.old % 8 != 0
-        is_wide = max(map(abs, amounts)) > max(_MARGIN, size.old // 8)
-        is_doubtful = padded not in tracer.slid_over and (after > before or is_rounded or is_wide)
-    if is_doubtful and size.moves:
-        tracer.doubt(f"{finding}, which may follow its size")
+def _check_no_padding(tracer: SizeTracer, node: Node, size: Size) -> None:
+    """Nobody asks for no padding, so it was computed."""
+    root = size.found.root
+    if size.moves and root and (rest := root.now % (unit := math.gcd(root.old, _USUAL_MULTIPLE))):
+        tracer.readings.doubt(
+            f"{node} pads by nothing, but may not where the size leaves {rest} over by {unit}"
+        )
+
+
+def _paddings(amount: int, size: Size) -> dict[str, int]:
+    """Return what an amount may become that is added to an axis."""
+    values, padded = {STAYS: amount}, size.old + amount
+    for unit in (unit for unit in range(max(amount, 2), padded + 1) if padded % unit == 0):
+        values[f"fills up to the next multiple of {unit}"] = unit - size.now % unit
+        if unit > amount:
+            values[f"fills up to a multiple of {unit}"] = -size.now % unit
+    values[f"fills up to {padded}"] = padded - size.now
+    shares = counts(abs(amount), size.old, size.now).items()
+    return values | {reading: new if amount > 0 else -new for reading, new in shares}
+
+
+class _Padding:
+    """Constant amounts, which may have been worked out to reach a multiple or a fixed length."""
+
+    def __init__(
+        self, tracer: SizeTracer, node: Node, axis: int, size: Size, olds: tuple[int, int]
+    ) -> None:
+        self._tracer, self._size, self._olds = tracer, size, olds
+        self._finding = f"{node} pads the {size.old} of axis {axis} by {olds[0]} and {olds[1]}"
+        self.result = tracer.derived(node, size.old + sum(olds), [size], self._length)
+        if olds[0] <= olds[1]:
+            tracer.padded[self.result] = self._finding
+
+    def checked(self) -> tuple[int, int]:
+        """Return the new amounts, which a window that uses them up explains, as does a border."""
+        (before, after), size, readings = self._olds, self._size, self._tracer.readings
+        if not size.moves:
+            return self._olds
+        is_for_a_window = 0 < before + after <= self._tracer.slid_over.get(self.result, 0)
+        is_rounded = self.result.old % 8 == 0 and size.old % 8 != 0
+        is_a_border = max(map(abs, self._olds)) == 1 and after <= before and not is_rounded
+        read = readings.take if is_for_a_window or is_a_border else readings.choose
+        return read(self._finding, self._amounts())
+
+    def _length(self) -> int:
+        return self._size.now + sum(self._tracer.readings.take(self._finding, self._amounts()))
+
+    def _amounts(self) -> dict[str, tuple[int, int]]:
+        (before, after), size = self._olds, self._size
+        values = {STAYS: self._olds}
+        for reading, new in _paddings(before + after, size).items():
+            first = new // 2 if before and after else new * bool(before)
+            values.setdefault(reading, (first, new - first))
+        if before == after > 0:
+            shares = counts(before, size.old, size.now).items()
+            values |= {f"{reading} on each side": (new, new) for reading, new in shares}
+        return values

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ops.operators import POOLS
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, named
 from gearsweep_workers.passes.shapes.resize.sizes import Size
-from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeTracer
+from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 
 _SMALLEST_WHOLE_IMAGE = 4
 _WIDEST_USUAL_KERNEL = 13
-_WIDEST_USUAL_POOL = {"AveragePool": 2, "LpPool": 2, "MaxPool": 4}
+_PYRAMID_KERNELS = (5, 7, 9, 13)
+"""Those of the padded MaxPools in YOLO's spatial pyramids."""
 _USUAL_ADAPTIVE_SIZES = (2, 3, 4, 5, 6, 7, 8, 14)
+_ADAPTS = "pools to the same size as before"
 
 
 class _Window(NamedTuple):
@@ -24,6 +28,10 @@ class _Window(NamedTuple):
     width: int
     stride: int
     is_padded: bool
+
+    @property
+    def keeps_size(self) -> bool:
+        return self.stride == 1 and self.steps == self.size.old
 
     @property
     def is_whole(self) -> bool:
@@ -46,20 +54,21 @@ def window(tracer: SizeTracer, node: Node) -> Axes:
         _Window(size, dims[2 + at], kernel[at], strides[at], is_same or any(pads[at::count]))
         for at, size in enumerate(space)
     ]
-    if node.op in POOLS and _is_global(node, windows):
-        widths = [each.size if each.is_whole else Size.fixed(1) for each in windows]
-        tracer.set_argument(node, "kernel_shape", lambda _: [size.now for size in widths])
-        return [batch, channels, *(Size.fixed(1) if w.is_whole else w.size for w in windows)]
-    axes = [batch, channels]
+    adapted = _adapted(tracer, node, windows) if node.op in POOLS else []
+    axes, dilations = [batch, channels], node.attrs.get("dilations", (1,) * count)
     for at, each in enumerate(windows):
-        size, keeps_size = each.size, each.stride == 1 and each.steps == each.size.old
-        axes.append(size if keeps_size else tracer.inferred(node, 2 + at, size))
-        if each.is_whole or (each.width == size.old > _WIDEST_USUAL_KERNEL):
-            tracer.doubt_if_moved([size], f"{node} has a kernel as large as its input, {size.old}")
-        elif node.op in POOLS:
-            _doubt_adaptive(tracer, node, each, axes[-1])
-        if not each.is_padded and each.width > 1:
-            tracer.slid_over.add(size.found)
+        size = each.size
+        if at in adapted:
+            axes.append(Size.fixed(each.steps))
+            continue
+        axes.append(size if each.keeps_size else tracer.inferred(node, 2 + at, size))
+        if node.op in POOLS:
+            _doubt_pool(tracer, node, windows, each, axes[-1])
+        elif each.is_whole or each.width > max(_WIDEST_USUAL_KERNEL, size.old // 2 - 1):
+            tracer.doubt_if_moved([size], f"{node} has a kernel of {each.width} on {size.old}")
+        if not each.is_padded:
+            used = (each.width - 1) * dilations[at]
+            tracer.slid_over[size.found] = max(used, tracer.slid_over.get(size.found, 0))
         if each.stride > 1 and node.op != "ConvTranspose":
             finding = tracer.padded.get(size.found) or _padded_to_fit(node, each, pads[at::count])
             if finding:
@@ -67,26 +76,61 @@ def window(tracer: SizeTracer, node: Node) -> Axes:
     return axes
 
 
-def _is_global(node: Node, windows: list[_Window]) -> bool:
-    """Say whether a pool spans some axes and leaves the others alone, and not just by chance."""
-    spanning = [each for each in windows if (each.width, each.steps) != (1, each.size.old)]
-    return bool(spanning) and all(
+def _pool_readings(node: Node, windows: Sequence[_Window]) -> tuple[str, ...]:
+    """Return a finding and its readings. Exporters write an adaptive pool with a fixed kernel."""
+    kernel, sizes = [each.width for each in windows], [each.size.old for each in windows]
+    finding = f"{node} has a kernel of {kernel} on {sizes}, which may follow that size"
+    if any(each.is_padded for each in windows):
+        return finding, STAYS
+    spanning = [each for each in windows if not each.keeps_size]
+    is_global = bool(spanning) and all(
         each.is_whole
         and (each.width >= _SMALLEST_WHOLE_IMAGE or (node.op, each.stride) == ("AveragePool", 1))
         for each in spanning
     )
+    return (finding, _ADAPTS, STAYS) if is_global else (finding, STAYS, _ADAPTS)
 
 
-def _doubt_adaptive(tracer: SizeTracer, node: Node, window: _Window, result: Size) -> None:
-    """Exporters write a pool to a fixed size as one with a fixed kernel."""
+def _adapted(tracer: SizeTracer, node: Node, windows: Sequence[_Window]) -> Sequence[int]:
+    """Return the axes on which a pool is read as adaptive, and fit its kernel to them."""
+    finding, *readings = _pool_readings(node, windows)
+    if tracer.readings.take(finding, named(*readings)) == STAYS:
+        return ()
+    axes = [at for at, each in enumerate(windows) if not each.keeps_size] or range(len(windows))
+    tracer.doubt_if_moved([windows[at].size for at in axes], finding, *readings)
+
+    def widths(olds: list[int]) -> list[int]:
+        for at in axes:
+            size, steps, *_ = windows[at]
+            if size.now % steps and size.moves:
+                raise Unsupported(f"no kernel pools {size.now} to {steps}, at {node}: {MEND}")
+            olds[at] = size.now // steps if size.moves else olds[at]
+        return olds
+
+    tracer.set_argument(node, "kernel_shape", widths)
+    if "strides" in node.attrs and any(windows[at].steps > 1 for at in axes):
+        tracer.set_argument(node, "strides", widths)
+    return axes
+
+
+def _doubt_pool(
+    tracer: SizeTracer, node: Node, windows: Sequence[_Window], window: _Window, result: Size
+) -> None:
+    """Only the small kernels of ordinary pools are taken at their word."""
     size, steps, width, stride, is_padded = window
-    if is_padded or not (width == stride or (node.op != "MaxPool" and width > stride > 1)):
-        return
-    finding = f"{node} has a kernel of {width} on an axis of {size.old}, as an adaptive pool would"
-    if stride > _WIDEST_USUAL_POOL[node.op] or set(node.attrs["kernel_shape"]) == {1}:
-        tracer.doubt_if_moved([size], finding)
-    elif steps in _USUAL_ADAPTIVE_SIZES and width > (2 if node.op == "MaxPool" else 1):
-        tracer.pooled[result] = finding
+    count = max(width // 2, 1) if is_padded else width  # A centred kernel grows by two at a time.
+    doubt = partial(tracer.doubt_if_moved, [size], *_pool_readings(node, windows), count=count)
+    is_in_a_pyramid = node.op == "MaxPool" and window.keeps_size and width in _PYRAMID_KERNELS
+    is_usual = width <= 2 or (width == 3 > stride) or is_in_a_pyramid
+    if (
+        window.is_whole
+        or not is_usual
+        or stride > 2
+        or all(w.width == 1 == w.stride for w in windows)
+    ):
+        doubt()
+    elif node.op != "MaxPool" and stride == 2 and steps in _USUAL_ADAPTIVE_SIZES and not is_padded:
+        tracer.pooled[result] = doubt
 
 
 def _padded_to_fit(node: Node, window: _Window, pads: Sequence[int]) -> str | None:
@@ -100,9 +144,9 @@ def _padded_to_fit(node: Node, window: _Window, pads: Sequence[int]) -> str | No
 def _check_phase(tracer: SizeTracer, size: Size, stride: int, finding: str) -> None:
     """TensorFlow's SAME padding is the same only for sizes that are whole strides apart."""
     if (size.now - size.old) % stride:
-        tracer.doubt(
-            f"{finding}, but {size.now} leaves another remainder than {size.old} by its stride of "
-            f"{stride}, and the model may pad that otherwise"
+        tracer.readings.doubt(
+            f"{finding}, but the new size leaves a remainder of {size.now % stride} by its stride "
+            f"of {stride}, which {size.old} did not, and the model may pad that otherwise"
         )
 
 
@@ -121,6 +165,13 @@ def blocks(tracer: SizeTracer, node: Node) -> Axes:
 def grid_sample(tracer: SizeTracer, node: Node) -> Axes:
     image, grid = tracer.read(node), tracer.read(node, 1)
     tracer.fix(node, grid[-1:])
+
+    def edit() -> None:
+        if fixed := [size.old for size in grid[1:-1] if size.is_open]:
+            finding = f"{node} has a fixed grid, which may have been made for one size"
+            tracer.doubt_if_moved(image, finding, count=min(fixed))
+
+    tracer.edits.append(edit)
     return [*tracer.broadcast(node, [image[:1], grid[:1]]), image[1], *grid[1:-1]]
 
 
@@ -144,7 +195,11 @@ def resize(tracer: SizeTracer, node: Node) -> Axes:
     for at, axis in enumerate(listed):
         if at in live:
             axes[axis] = live[at]
-        elif dims[axis] != given[axis].old or (axis > 1 and given[axis].found.root):
+        elif (
+            dims[axis] != given[axis].old
+            or given[axis].moves
+            or (axis > 1 and given[axis].found.root)
+        ):
             axes[axis] = Size(dims[axis], root=given[axis].found.root, is_free=True)
             free.append(axis)
     guess = partial(_guess_target, tracer, node, (given, axes), free, list(tracer.axes))
@@ -155,8 +210,8 @@ def resize(tracer: SizeTracer, node: Node) -> Axes:
         tracer.guesses.append(guess)
     tracer.set_argument(node, "sizes", lambda _: [axes[axis].now for axis in listed])
     for size in given:
-        if finding := tracer.pooled.get(size.found):  # As in a pyramid of pools.
-            tracer.doubt_if_moved([size], finding)
+        if doubt := tracer.pooled.get(size.found):  # As in a pyramid of pools.
+            doubt()
     return axes
 
 
@@ -172,32 +227,29 @@ def _check_scale(tracer: SizeTracer, node: Node, size: Size, scale: float) -> No
 def _guess_target(
     tracer: SizeTracer, node: Node, ends: tuple[Axes, Axes], free: list[int], earlier: list[str]
 ) -> None:
-    """Where no reader decides a Resize's sizes, it may enlarge to an earlier tensor's."""
+    """Where no reader decides a Resize's sizes, they may be fixed, a multiple of its input's, or an
+    earlier tensor's."""
     given, axes = ends
     undecided = [at for at in free if axes[at].new is None]
     if not undecided:
         return
     tensors = {name: tracer.axes[name] for name in earlier if name in tracer.from_data}
     matches = {
-        name: tuple(other[at].now for at in undecided)
+        f"takes the size of {name!r}": tuple(other[at].now for at in undecided)
         for name, other in tensors.items()
         if len(other) == len(axes) and all(_could_be(other[at], axes[at], given[at]) for at in free)
     }
-    readings = set(matches.values())
-    is_to_the_input = not matches.keys().isdisjoint(tracer.source.graph.inputs)
-    is_whole_factor = all(
-        given[at].found.root and axes[at].old % given[at].old == 0 for at in undecided
-    )
-    is_nearest = node.attrs.get("mode", "nearest") == "nearest"
-    if readings and is_whole_factor and (is_nearest or not is_to_the_input):
-        readings.add(tuple(given[at].now * axes[at].old // given[at].old for at in undecided))
-    if len(readings) == 1 and any(axes[at].old > given[at].old for at in free):
-        values = readings.pop()
-    else:
-        values = tuple(axes[at].old for at in undecided)
-        finding = f"{node} resizes to {list(values)}, and nothing says how that follows the input"
-        if node.inputs[0] in tracer.from_data or readings:
-            tracer.doubt_if_moved(tracer.input_sizes, finding)
+    fixed = {STAYS: tuple(axes[at].old for at in undecided)}
+    enlarges = all(axes[at].old >= given[at].old for at in free)
+    readings = matches | fixed if enlarges else fixed | matches
+    scaled = tuple(max(given[at].now * axes[at].old // given[at].old, 1) for at in undecided)
+    readings["keeps its scale"] = scaled
+    for name in tracer.source.graph.inputs:
+        if len(sizes := tracer.axes[name]) == len(axes):
+            shares = (sizes[at].now * axes[at].old // max(sizes[at].old, 1) for at in undecided)
+            readings[f"keeps its ratio to {name!r}"] = tuple(max(each, 1) for each in shares)
+    finding = f"{node} resizes to {list(fixed[STAYS])}, which may or may not follow the input"
+    values = tracer.readings.choose(finding, readings)
     for at, value in zip(undecided, values, strict=True):
         tracer.solver.assign(axes[at], value, f"{node} feeds a node of fixed size")
 

@@ -1,30 +1,36 @@
 """Sizes that hide in arithmetic, where every shape works if they are left alone."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from gearsweep_workers.ir.dtypes import FLOATS, INTEGERS, DType
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Tensor
+from gearsweep_workers.ops.operators import family
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
+from gearsweep_workers.passes.shapes.resize.rules import KEEP_VALUES
 from gearsweep_workers.passes.shapes.resize.sizes import Size, product
-from gearsweep_workers.passes.shapes.resize.tracer import Axes, Reduced, SizeTracer
+from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeTracer
 
 MOST_NUMBERS = 8
 """A constant of up to so many elements may be a list of sizes, as [w, h, w, h] is."""
-_Form = Callable[[int], float]
+_Form = Callable[[float], float]
+_PLAIN: Mapping[str, _Form] = {"": lambda n: n, "one less than ": lambda n: n - 1}
 _ANYWHERE: Mapping[str, _Form] = {
-    "": lambda n: n,
-    "one less than ": lambda n: n - 1,
-    "the root of ": math.sqrt,
+    **_PLAIN,
+    "the root of ": np.sqrt,
     "Bessel's correction for ": lambda n: n / (n - 1),
 }
 _NEARBY: Mapping[str, _Form] = {
     **_ANYWHERE,
     "half of ": lambda n: n / 2,
     "the middle of ": lambda n: (n - 1) / 2,
-    "the logarithm of ": math.log,
+    "the logarithm of ": np.log,
+    "the binary logarithm of ": np.log2,
 }
 _IF_LONG: Mapping[str, _Form] = {
     "one more than ": lambda n: n + 1,
@@ -35,122 +41,193 @@ _IF_LONG: Mapping[str, _Form] = {
 }
 """For a short axis, these would match nearly every small number."""
 _SHORTEST_LONG = 8
-_EVERYDAY = (1, 2, 3, 6, 255, math.sqrt(2))
-"""These and their reciprocals are in activations and in the scaling of pixels."""
 _SMALLEST_TELLING = 5
+_EVERYDAY = (1, 2, math.sqrt(2))
+_LARGEST_EPSILON = 1e-3
+_SMALLEST_MASK = 1e4
+_FARTHEST_SOFTMAX = 10
 _PRECISION: Mapping[int, float] = {DType.FLOAT16: 1e-3, DType.BFLOAT16: 8e-3}
+_SCALINGS = family("Div Mul")
 
 
 class Numbers:
     """Checks the constants that nodes compute with against the sizes that have changed."""
 
-    def __init__(self, tracer: SizeTracer) -> None:
+    def __init__(self, tracer: SizeTracer, nodes: Sequence[Node]) -> None:
         self._tracer = tracer
-        tables = (node for node, _, axes in tracer.tables if any(size.moves for size in axes))
-        self._on_a_grid = {node.outputs[0] for node in tables if node.op == "Add"}
+        self._makers = {name: node for node in nodes for name in node.outputs}
+        self._readers: dict[str, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for name in node.inputs:
+                self._readers[name].append(node)
         tensors = (axes for name, axes in tracer.axes.items() if name in tracer.from_data)
-        sizes = (size for axes in tensors for size in _changed(axes))
-        self._anywhere = list({s.old: s for s in sizes if s.old >= _SMALLEST_TELLING}.values())
+        sizes = (s for axes in tensors for s in _changed(axes) if s.old >= _SMALLEST_TELLING)
+        self._anywhere = list({tracer.describe(size): size for size in sizes}.values())
 
-    def check(self, node: Node, name: str, tensor: Tensor) -> None:
-        """Rewrite the divisor of a sum, and doubt any other number that may be a size."""
+    def read(self, node: Node, name: str, tensor: Tensor, counted: Axes) -> Tensor | None:
+        """Return a constant as it is read at the new sizes, or None if it holds no size.
+
+        `counted` are the axes along which the node's other operands are positions or sums.
+        """
         if tensor.dtype not in FLOATS | INTEGERS or tensor.data is None:
-            return
-        tracer, tolerance = self._tracer, _PRECISION.get(tensor.dtype, 1e-6)
-        reduced = tracer.reduced.get(node.outputs[0], Reduced())
-        axes = tracer.axes.get(node.outputs[0], ())
-        for value in {abs(float(value)) for value in tensor.tolist()}:
-            if not 0 < value < math.inf:
+            return None
+        values, is_doubted = tensor.tolist(), False
+        for at, value in enumerate(values):
+            number = _Number(abs(float(value)), tensor.dtype)
+            if not 0 < number.value < math.inf:
                 continue
-            number = _Number(value, tolerance)
-            if self._mends_a_mean(node, name, number, reduced, axes):
-                continue
-            if meaning := next(self._meanings(node, number, reduced, axes), None):
-                tracer.doubt(f"{node} reads {name!r} = {value:g}, which may stand for {meaning}")
+            with np.errstate(all="ignore"):
+                likely, others = self._readings(node, number, counted)
+            if likely or others:
+                place = f"{name!r}" if len(values) == 1 else f"{name!r}[{at}]"
+                new = self._tracer.readings.choose(
+                    f"{node} reads {place} = {value:g}, which may stand for a size",
+                    number.without_noise(likely | {STAYS: number.value} | others),
+                    has_likelier=len(set(likely.values())) < 2,
+                )
+                values[at], is_doubted = math.copysign(new, value), True
+        return Tensor.of(np.reshape(values, tensor.shape), tensor.dtype) if is_doubted else None
 
-    def _mends_a_mean(
-        self, node: Node, name: str, number: "_Number", reduced: Reduced, axes: Axes
-    ) -> bool:
-        tensor, divides = self._tracer.tensor(name), node.op == "Div" and name == node.inputs[1]
-        is_a_factor = tensor and tensor.size == 1 and tensor.dtype in FLOATS
-        if not (reduced.is_sum and tensor and is_a_factor and (divides or node.op == "Mul")):
-            return False
-        divisor = number.value if divides else 1 / number.value
-        counts = product(size for size in reduced.sizes if size.moves), product(reduced.sizes)
-        readings = {
-            count.now - less
-            for count in counts
-            for less in (0, 1)
-            if count.moves and math.isclose(divisor, count.old - less, rel_tol=number.tolerance)
+    def _readings(
+        self, node: Node, number: "_Number", counted: Axes
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Return the readings that are likelier than that it stays, and those that are not."""
+        tracer, output = self._tracer, node.outputs[0]
+        axes, lost = tracer.axes.get(output, ()), tracer.reduced.get(output, ())
+        counts_along = [*_changed(counted), product(counted)] if counted else []
+        if self._is_explained(node, number, [*axes, *lost], counted):
+            return {}, {}
+        nearby = [*counts_along, *_changed(lost), *_changed(axes)]
+        long = [size for size in nearby if size.old >= _SHORTEST_LONG]
+        others = self._among(number, nearby, _NEARBY) | self._among(number, long, _IF_LONG)
+        if number.whole >= _SMALLEST_TELLING or number.value % 1:
+            others |= self._among(number, self._anywhere, _ANYWHERE)
+        likely = self._among(number, counts_along, _PLAIN)
+        if not (likely or number.is_(2)):
+            related = counts_along or [size for size in long if number.is_in_ratio(size.old)]
+            others |= dict(self._shares(number, related))
+        return likely, others
+
+    def _among(
+        self, number: "_Number", sizes: Axes, forms: Mapping[str, _Form]
+    ) -> dict[str, float]:
+        return {
+            f"is {text}{self._tracer.describe(size)}": number.as_(form, size)
+            for text, form in forms.items()
+            for size in sizes
+            if size.old > 1 and number.is_(form(size.old))
         }
-        rivals = [*axes, *(size for size in reduced.sizes if not size.moves)]
-        has_rival = any(number.is_(size.old) for size in rivals) or number.scales(rivals)
-        if len(readings) != 1 or has_rival or round(divisor) < _SMALLEST_TELLING - 1:
+
+    def _shares(self, number: "_Number", sizes: Axes) -> Iterator[tuple[str, float]]:
+        for size in sizes:
+            name, growth = self._tracer.describe(size), np.float64(size.now) / size.old
+            if number.value % 1 == 0 and number.value < size.old:
+                for reading, count in counts(int(number.value), size.old, size.now).items():
+                    yield reading.replace("the size", name), count
+            if not number.is_an_integer or number.value >= size.old:
+                yield f"grows with {name}", number.value * growth
+                yield f"shrinks as {name} grows", number.value / growth
+
+    def _is_explained(self, node: Node, number: "_Number", axes: Axes, counted: Axes) -> bool:
+        """Say whether the nodes around a number show what it is for."""
+        is_scaling, is_a_count = node.op in _SCALINGS, any(number.is_(s.old) for s in counted)
+        if number.is_(1) or (any(map(number.is_, _EVERYDAY)) and not is_a_count):
+            return True
+        if node.op == "Pow":
+            return not is_a_count and number.is_(3)
+        if not is_scaling and not _LARGEST_EPSILON < number.value < _SMALLEST_MASK:
+            return number.is_round or number.value > np.iinfo(np.int32).max
+        if is_scaling and not counted and number.scales(axes) and self._feeds_a_softmax(node):
+            return True
+        return self._is_in_an_activation(node, number) or self._is_a_stride(node, number, counted)
+
+    def _is_in_an_activation(self, node: Node, number: "_Number") -> bool:
+        """ReLU6, and the hard sigmoid and swish that are made of it: x * clip(x + 3, 0, 6) / 6."""
+
+        def makers(node: Node) -> list[Node]:
+            return [self._makers[name] for name in node.inputs if name in self._makers]
+
+        if node.op == "Add" and number.value == 3:
+            near = self._readers[node.outputs[0]]
+        elif node.op in _SCALINGS and number.is_(6):
+            near = [each for maker in makers(node) for each in (maker, *makers(maker))]
+        else:
+            near = [node] * (number.value == 6)
+        argument = self._tracer.argument
+        clips = (each for each in near if each.op == "Clip")
+        return any((argument(clip, "min"), argument(clip, "max")) == ([0], [6]) for clip in clips)
+
+    def _feeds_a_softmax(self, node: Node) -> bool:
+        front = {node}
+        for _ in range(_FARTHEST_SOFTMAX):
+            front = {
+                each for one in front for each in self._readers[one.outputs[0]] if each.outputs
+            }
+            if any(each.op == "Softmax" for each in front):
+                return True
+            front = {each for each in front if each.op in KEEP_VALUES | {"Einsum", "MatMul"}}
+        return False
+
+    def _is_a_stride(self, node: Node, number: "_Number", counted: Axes) -> bool:
+        """A stride of 8 may also be the size of its map. Offsets on a grid then tell it apart."""
+        output = node.outputs[0]
+        axes = [*self._tracer.axes.get(output, ()), *counted]
+        atoms = [atom for size in axes for atom in size.atoms()]
+        if not any(atom.root and number.value * atom.old == atom.root.old for atom in atoms):
             return False
-        if (new := readings.pop()) != round(divisor):
-            [old] = tensor.tolist()
-            value = math.copysign(new if divides else 1 / max(new, 1), old)
-            mended = Tensor.of(np.full(tensor.shape, value), tensor.dtype)
-            change = f"{name!r} = {old:g} became {value:g}"
-            self._tracer.set_input(node, [node.inputs.index(name)], mended, change)
-        return True
-
-    def _meanings(
-        self, node: Node, number: "_Number", reduced: Reduced, axes: Axes
-    ) -> Iterator[str]:
-        lost = list(_changed(reduced.sizes))
-        is_scaling = node.op in ("Div", "Mul")
-        if reduced.is_sum and is_scaling and not any(size.moves for size in axes):
-            yield from number.among(lost, _NEARBY)
-        if any(map(number.is_, _EVERYDAY)):
-            return
-        if is_scaling and number.scales([*axes, *reduced.sizes]) and not (reduced.is_sum and lost):
-            return
-        if is_scaling and reduced.is_sum:
-            yield from (f"a multiple of {_named(size)}" for size in lost if number.divides(size))
-        if number.is_a_stride(axes) and self._takes_a_stride(node, number, axes):
-            return
-        nearby = [*lost, *_changed(axes)]
-        yield from number.among(nearby, _NEARBY)
-        yield from number.among([size for size in nearby if size.old >= _SHORTEST_LONG], _IF_LONG)
-        if max(number.value, 1 / number.value) >= _SMALLEST_TELLING or number.value % 1:
-            yield from number.among(self._anywhere, _ANYWHERE)
-
-    def _takes_a_stride(self, node: Node, number: "_Number", axes: Axes) -> bool:
-        """A stride of 8 may also be the size of its map. Cells' coordinates then tell it apart."""
-        if node.outputs[0] not in self._tracer.from_data:
-            return node.op != "Div"
+        is_on_a_grid = counted and output in self._tracer.from_data and not number.is_an_integer
         is_a_size = any(number.is_(size.old) for size in _changed(axes))
-        return node.op == "Mul" and not (is_a_size and self._on_a_grid.isdisjoint(node.inputs))
+        return node.op not in ("Div", "Mod") and bool(is_on_a_grid or not is_a_size)
 
 
 class _Number:
     """A constant, which may as well be the reciprocal of what it stands for."""
 
-    def __init__(self, value: float, tolerance: float) -> None:
-        self.value, self.tolerance = value, tolerance
+    def __init__(self, value: float, dtype: int) -> None:
+        self.value, self.is_an_integer = value, dtype in INTEGERS
+        self._tolerance = _PRECISION.get(dtype, 1e-6)
+
+    @property
+    def whole(self) -> float:
+        return max(self.value, 1 / self.value)
+
+    @property
+    def is_round(self) -> bool:
+        return self.is_(10.0 ** round(math.log10(self.value)))
 
     def is_(self, other: float) -> bool:
         sides = self.value, 1 / self.value
-        return any(math.isclose(side, other, rel_tol=self.tolerance) for side in sides)
+        return any(math.isclose(side, other, rel_tol=self._tolerance) for side in sides)
 
-    def among(self, sizes: Axes, forms: Mapping[str, _Form]) -> Iterator[str]:
-        for size in (size for size in sizes if size.old > 1 and not self.is_(1)):
-            yield from (text + _named(size) for text, f in forms.items() if self.is_(f(size.old)))
+    def as_(self, form: _Form, size: Size) -> float:
+        """Return what it becomes, given that it is that function of a size."""
+        old, new = form(size.old), form(np.float64(size.now))
+        if new == old:
+            return self.value
+        return float(new if math.isclose(self.value, old, rel_tol=self._tolerance) else 1 / new)
 
-    def divides(self, size: Size) -> bool:
-        times = round(max(self.value, 1 / self.value) / size.old)
-        is_epsilon = self.is_(10 ** round(math.log10(self.value)))
-        return size.old >= _SMALLEST_TELLING and self.is_(times * size.old) and not is_epsilon
+    def without_noise(self, readings: Mapping[str, float]) -> dict[str, float]:
+        """Give one value to the readings that differ only by the constant's rounding."""
+        known, is_close = (
+            [self.value, *readings.values()],
+            partial(math.isclose, rel_tol=self._tolerance),
+        )
+        return {
+            reading: next((each for each in known if is_close(each, new)), new)
+            for reading, new in readings.items()
+        }
+
+    def is_in_ratio(self, size: int) -> bool:
+        """Say whether it is a whole multiple or a whole part of a size."""
+        if self.is_round or self.whole > np.iinfo(np.int32).max:
+            return False
+        is_a_part = self.value > 2 and self.value % 1 == 0 and size % self.value == 0
+        return is_a_part or self.is_(round(self.whole / size) * size)
 
     def scales(self, axes: Axes) -> bool:
         """Say whether it is attention's scale, or half of it, for an axis that stays."""
         stay = [size.old for size in axes if size.old > 1 and not size.moves]
         return any(self.is_(old**power) for old in stay for power in (0.5, 0.25))
-
-    def is_a_stride(self, axes: Axes) -> bool:
-        atoms = (atom for size in axes for atom in size.atoms())
-        return any(atom.root and self.value * atom.old == atom.root.old for atom in atoms)
 
 
 def _changed(axes: Axes) -> Iterator[Size]:
@@ -163,7 +240,3 @@ def _changed(axes: Axes) -> Iterator[Size]:
         yield product(moving)
     if moving and None not in roots:  # The area, where only the width changes.
         yield product(size for size in axes if size.found.root and size.old > 1)
-
-
-def _named(size: Size) -> str:
-    return f"the size {size.old} that becomes {size.now}"

@@ -4,7 +4,7 @@ A rule is used only if it gives the source's constant back exactly, and if none 
 could be a size: 0, 1/8, 2/8 ... on an axis of 8 is a straight line, but not the line for 12.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -28,7 +28,7 @@ def regenerated(array: Array, axes: Axes) -> Array | None:
         return array
     if is_uniform(array):
         return np.full([size.now for size in axes], array.flat[0], array.dtype)
-    if (mask := _diagonals(array, axes, moving)) is not None:
+    if (mask := _triangle(array, axes, moving)) is not None:
         return mask
     joined = next((at for at in moving if axes[at].found.parts), None)
     if (line := _linear(array, axes, moving)) is not None or joined is None:
@@ -86,8 +86,8 @@ def _is_plain(start: Array, step: Array, size: Size) -> bool:
     return bool(((step == 0) | (is_whole & (is_near_zero | is_a_corner))).all())
 
 
-def _diagonals(array: Array, axes: Axes, moving: Sequence[int]) -> Array | None:
-    """A function of the distance between two positions of one sequence, as a causal mask is."""
+def _by_distance(array: Array, axes: Axes, moving: Sequence[int]) -> Array | None:
+    """Move two axes last, if the constant depends only on the distance between their positions."""
     if len(moving) != 2:
         return None
     rows, columns = (axes[at] for at in moving)
@@ -95,16 +95,24 @@ def _diagonals(array: Array, axes: Axes, moving: Sequence[int]) -> Array | None:
         return None
     roots = [[atom.root for atom in size.atoms() if atom.moves] for size in (rows, columns)]
     square = np.moveaxis(array, moving, (-2, -1))
-    if roots[0] != roots[1] or not np.array_equal(square[..., 1:, 1:], square[..., :-1, :-1]):
+    is_by_distance = np.array_equal(square[..., 1:, 1:], square[..., :-1, :-1])
+    return square if roots[0] == roots[1] and is_by_distance else None
+
+
+def _at_distances(square: Array, length: int, moving: Sequence[int], scale: float = 1) -> Array:
+    distances = (np.subtract.outer(np.arange(length), np.arange(length)) * scale).astype(int)
+    rows, columns = (each.clip(0, square.shape[-1] - 1) for each in (distances, -distances))
+    return np.moveaxis(square[..., rows, columns], (-2, -1), moving)
+
+
+def _triangle(array: Array, axes: Axes, moving: Sequence[int]) -> Array | None:
+    """One value below the diagonal and one above it, as in a causal mask."""
+    if (square := _by_distance(array, axes, moving)) is None:
         return None
-    if rows.now <= rows.old and len(roots[0]) == 1 and not _needs_length(square):
-        return np.moveaxis(square[..., : rows.now, : rows.now], (-2, -1), moving)
     below, above = square[..., 1:, :1], square[..., :1, 1:]
     if (below != below[..., :1, :]).any() or (above != above[..., :1]).any():
         return None
-    distances = np.subtract.outer(np.arange(rows.now), np.arange(rows.now))
-    mask = square[..., (distances > 0).astype(int), (distances < 0).astype(int)]
-    return np.moveaxis(mask, (-2, -1), moving)
+    return _at_distances(square, axes[moving[0]].now, moving)
 
 
 def _needs_length(square: Array) -> bool:
@@ -119,23 +127,50 @@ def _needs_length(square: Array) -> bool:
     )
 
 
-def prefix(array: Array, axes: Axes) -> Array | None:
-    """Return the first rows of a table that has a vector for each position of a sequence."""
+def shortened(array: Array, axes: Axes) -> Mapping[str, Array]:
+    """Return what a table over one sequence may be for a shorter one, the likelier first."""
     moving = [at for at, size in enumerate(axes) if size.moves]
     size = axes[moving[0]]
+    roots = [atom.root for atom in size.atoms() if atom.moves]
+    if len(roots) != 1 or not roots[0] or size.now > size.old:
+        return {}
+    square = _by_distance(array, axes, moving)
+    if square is None:
+        return _rows(array, size, moving[0]) if len(moving) == 1 else {}
+    if _needs_length(square):
+        return {}
+    return {
+        "keeps its distances": _at_distances(square, size.now, moving),
+        "scales its distances": _at_distances(square, size.now, moving, size.old / size.now),
+    }
+
+
+def _rows(array: Array, size: Size, axis: int) -> Mapping[str, Array]:
+    """Cut a table that has a vector for each position."""
     *leading, last = size.terms()
-    if len(moving) > 1 or last.parts or any(term.moves for term in leading) or size.now > size.old:
-        return None
-    table = np.moveaxis(array, moving[0], 0)
+    if last.parts or any(term.moves for term in leading):
+        return {}
+    table = np.moveaxis(array, axis, 0)
     if sum(bool((table != table.take([0], at)).any()) for at in range(1, table.ndim)) != 1:
-        return None
+        return {}
     rows = table.reshape(size.old, -1).astype(np.float64)
     is_ramp = np.allclose(np.diff(rows, 2, axis=0), 0, atol=1e-6)
     ends_at_zero = np.isin(rows[-1], (0, 1)).all()
     features = np.unique(rows, axis=1).shape[1]
     if features < _FEWEST_FEATURES or is_ramp or ends_at_zero or _has_a_mirror(np.abs(rows)):
-        return None
-    return array.take(range(size.now), moving[0])
+        return {}
+    starts = {"keeps its first rows": 0}
+    if not _is_sinusoidal(rows):
+        spare = size.old - size.now
+        starts |= {"keeps its last rows": spare, "keeps its middle rows": spare // 2}
+    return {reading: array.take(range(at, at + size.now), axis) for reading, at in starts.items()}
+
+
+def _is_sinusoidal(rows: Array) -> bool:
+    """Such a table, or a rotary one, shows its positions: one wave is sin(0), sin(1) and so on."""
+    places = np.arange(len(rows))[:, None]
+    waves = np.sin(places), np.cos(places)
+    return any(np.isclose(rows, wave, atol=1e-3).all(axis=0).any() for wave in waves)
 
 
 def _has_a_mirror(rows: Array) -> bool:

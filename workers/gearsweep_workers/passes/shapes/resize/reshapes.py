@@ -11,6 +11,7 @@ from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size, pro
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 
 _BOUNDS = "start", "limit", "delta"
+_USUAL_RATIOS = 1, 1 / 2, 1 / 4, 2, 4
 
 
 def reshape(tracer: SizeTracer, node: Node) -> Axes:
@@ -22,16 +23,33 @@ def reshape(tracer: SizeTracer, node: Node) -> Axes:
     axes = _regrouped(tracer, node, given, dims, target or ())
     if target is None:
         return axes
+    copied = [at for at, dim in enumerate(target) if dim == 0]
+    if any(axes[at].found is not given[at].found for at in copied if dims[at] > 1):
+        axes = _as_written(tracer, node, given, target, axes)
     for at, size in tracer.live(node, "shape").items():
         if size.old == dims[at] > 1:
             tracer.equate(node, axes[at], size)
 
     def wanted(shape: list[int]) -> list[int]:
-        copied = [given[at].now if size == 0 else size for at, size in enumerate(shape)]
+        meant = [given[at].now if size == 0 else size for at, size in enumerate(shape)]
         new = [size.now for size in axes]
-        return shape if all(a in (-1, b) for a, b in zip(copied, new, strict=True)) else new
+        return shape if all(a in (-1, b) for a, b in zip(meant, new, strict=True)) else new
 
     tracer.set_argument(node, "shape", wanted)
+    return axes
+
+
+def _as_written(
+    tracer: SizeTracer, node: Node, given: Axes, target: Sequence[int], regrouped: Axes
+) -> Axes:
+    """A 0 copies the axis in its place, even where another just as long lies there in memory."""
+    axes = [given[at] if dim == 0 else regrouped[at] for at, dim in enumerate(target)]
+    if -1 in target:
+        at = target.index(-1)
+        whole, rest = product(given), product([*axes[:at], *axes[at + 1 :]])
+        axes[at] = tracer.derived(
+            node, axes[at].old, [whole, rest], lambda: whole.now // max(rest.now, 1)
+        )
     return axes
 
 
@@ -67,12 +85,15 @@ def _split(tracer: SizeTracer, node: Node, size: Size, outer: int, inferred: int
     def guess() -> None:
         if not size.moves or any(part.new is not None for part in parts):
             return
-        if inferred not in (0, 1) or size.found.parts:
+        finding = f"{node} splits an axis of {size.old} into {outer} x {size.old // outer}"
+        if size.found.parts:
             raise Unsupported(
-                f"{node} splits an axis of {size.old} into {outer} x {size.old // outer}, and "
-                f"nothing says which of the two follows the input's size: {MEND}"
+                f"{finding}, and nothing says which of the two follows the input's size: {MEND}"
             )
-        tracer.fix(node, [parts[1 - inferred]])
+        kept = {"grows in the first": 1, "grows in the second": 0}
+        values = dict(reversed(kept.items())) if inferred == 1 else kept
+        stays = tracer.readings.choose(finding, values, has_likelier=inferred in (0, 1))
+        tracer.fix(node, [parts[stays]])
 
     tracer.guesses.append(guess)
     return parts
@@ -92,12 +113,12 @@ def unsqueeze(tracer: SizeTracer, node: Node) -> Axes:
     return [Size.fixed(1) if at in added else next(given) for at in range(rank)]
 
 
-def _count(tracer: SizeTracer, node: Node, old: int, live: Size | None) -> Size:
+def _count(tracer: SizeTracer, node: Node, at: int, old: int, live: Size | None) -> Size:
     """Return how often a node repeats something, which is for the readers to say."""
     if live and live.old == old:
         return live
     size = Size.free(old)
-    tracer.doubt_if_alike(size, f"{node} makes an axis")
+    tracer.doubt_if_alike(size, f"{node} makes axis {at}", _USUAL_RATIOS)
     return size
 
 
@@ -112,7 +133,7 @@ def expand(tracer: SizeTracer, node: Node) -> Axes:
         size = live.get(at - skipped)
         if axes[at].old != dim:
             tracer.fix(node, [axes[at]], "broadcasts an axis")
-            axes[at] = _count(tracer, node, dim, size)
+            axes[at] = _count(tracer, node, at, dim, size)
         elif size and size.old == dim > 1:
             tracer.equate(node, axes[at], size)
 
@@ -126,13 +147,21 @@ def expand(tracer: SizeTracer, node: Node) -> Axes:
 
 def _counts(tracer: SizeTracer, node: Node, name: str) -> Axes:
     live, listed = tracer.live(node, name), tracer.argument(node, name) or ()
-    counts = [_count(tracer, node, old, live.get(at)) for at, old in enumerate(listed)]
+    counts = [_count(tracer, node, at, old, live.get(at)) for at, old in enumerate(listed)]
     tracer.set_argument(node, name, lambda _: [size.now for size in counts])
     return counts
 
 
 def tile(tracer: SizeTracer, node: Node) -> Axes:
-    pairs = zip(_counts(tracer, node, "repeats"), tracer.read(node), strict=True)
+    pairs = list(zip(_counts(tracer, node, "repeats"), tracer.read(node), strict=True))
+
+    def edit() -> None:
+        for at, (count, size) in enumerate(pairs):
+            if count.is_open and size.moves:  # As often as it takes to reach some length?
+                finding = f"{node} repeats axis {at} of {size.old} {count.old} times"
+                tracer.doubt_if_moved([size], finding, count=count.old)
+
+    tracer.edits.append(edit)
     return [product(size for size in pair if size.old != 1 or size.root) for pair in pairs]
 
 
@@ -152,7 +181,7 @@ def range_(tracer: SizeTracer, node: Node) -> Axes:
     if tracer.live(node, "limit"):
         is_plain = len(live) == 1 and (start, delta) == (0, 1) and isinstance(live[0].old, int)
         return live if is_plain else [tracer.derived(node, old, live, length)]
-    size = _count(tracer, node, old, None)
+    size = _count(tracer, node, 0, old, None)
 
     def edit() -> None:
         if not size.moves:

@@ -3,14 +3,16 @@
 from collections.abc import Hashable, Sequence
 
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops import einsum
 from gearsweep_workers.ops.operators import POOLS, RECURRENT, REDUCTIONS, RESHAPES, family
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.passes.shapes.rebatch import axes as batch_axes
 from gearsweep_workers.passes.shapes.rebatch.other_domains import RUNTIME_AXES
 from gearsweep_workers.passes.shapes.resize import cuts, images, reshapes
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import Size
-from gearsweep_workers.passes.shapes.resize.tracer import Axes, Reduced, SizeRule, SizeTracer
+from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeRule, SizeTracer
 
 ELEMENTWISE = frozenset(
     op for op, rule in (batch_axes.AXES | RUNTIME_AXES).items() if rule is batch_axes.elementwise
@@ -48,15 +50,26 @@ def _quantise(tracer: SizeTracer, node: Node) -> Axes:
 
 def _trilu(tracer: SizeTracer, node: Node) -> Axes:
     axes, diagonal = tracer.read(node), tracer.number(node, "k")
+    finding = f"{node} cuts at diagonal {diagonal}, which may be a share of the size"
+
+    def edit() -> None:
+        size = axes[-1 if diagonal > 0 else -2]
+        new = tracer.readings.choose(finding, counts(abs(diagonal), size.old, size.now))
+        if new != abs(diagonal):
+            moved = Tensor.of(new if diagonal > 0 else -new, tracer.type(node.inputs[1]).dtype)
+            tracer.set_input(
+                node, [1], moved, f"its diagonal {diagonal} became {moved.tolist()[0]}"
+            )
+
     if abs(diagonal) > 1 and not tracer.live(node, "k"):
-        tracer.doubt_if_moved(axes[-2:], f"{node} cuts at diagonal {diagonal}, which may be a size")
+        tracer.edits.append(edit)
     return axes
 
 
 def _cumulative(tracer: SizeTracer, node: Node) -> Axes:
     axes = tracer.read(node)
     summed = tuple(axes[axis] for axis in tracer.argument(node, "axis") or ())
-    tracer.reduced[node.outputs[0]] = Reduced(summed)
+    tracer.reduced[node.outputs[0]] = summed
     return axes
 
 
@@ -73,10 +86,9 @@ def _reduce(tracer: SizeTracer, node: Node) -> Axes:
         everything = [] if node.attrs.get("noop_with_empty_axes") else list(range(len(axes)))
         listed = tracer.argument(node, "axes") or everything
     lost = [axis % len(axes) for axis in listed if axes]
-    sizes, is_sum = tuple(axes[at] for at in lost), node.op in ("ReduceSum", "ReduceSumSquare")
-    earlier = tracer.reduced.get(node.inputs[0], Reduced())
-    is_continued = earlier.is_sum == is_sum and not set(earlier.sizes) & set(axes)
-    tracer.reduced[node.outputs[0]] = Reduced(earlier.sizes * is_continued + sizes, is_sum)
+    earlier = tracer.reduced.get(node.inputs[0], ())
+    is_continued = not set(earlier) & set(axes)
+    tracer.reduced[node.outputs[0]] = [*(earlier if is_continued else ()), *(axes[a] for a in lost)]
     if node.attrs.get("keepdims", 1):
         return [Size.fixed(1) if at in lost else size for at, size in enumerate(axes)]
     return [size for at, size in enumerate(axes) if at not in lost]
@@ -85,11 +97,22 @@ def _reduce(tracer: SizeTracer, node: Node) -> Axes:
 def _top_k(tracer: SizeTracer, node: Node) -> Axes:
     axes, axis = list(tracer.read(node)), node.attrs.get("axis", -1)
     size, count = axes[axis], tracer.dims(node.outputs[0])[axis]
-    live = tracer.live(node, "K").get(0)
-    if not live and count > 1 and (size.old % count == 0 or size.now < count):
-        tracer.doubt_if_moved([size], f"{node} takes {count} of {size.old}, which may be a share")
-    axes[axis] = live or Size.fixed(count)
-    tracer.reduced[node.outputs[1]] = Reduced((size,))
+    axes[axis] = taken = tracer.live(node, "K").get(0) or Size.free(count)
+    finding = f"{node} takes {count} of {size.old}, which may be a share"
+
+    def values() -> dict[str, int]:
+        found = counts(count, size.old, size.now) if size.moves else {}
+        if count == size.old:  # A sort.
+            found = {"is the whole axis": size.now, STAYS: count}
+        return {reading: min(each, size.now) for reading, each in found.items()}
+
+    if not tracer.input_named(node, "K"):  # It is an attribute before opset 10.
+        tracer.doubt_if_moved([size] * (count > 1), finding, count=count)
+        axes[axis] = Size.fixed(count)
+    elif not tracer.live(node, "K"):
+        tracer.guess(taken, finding, values)
+        tracer.set_argument(node, "K", lambda _: [taken.now])
+    tracer.reduced[node.outputs[1]] = [size]
     return axes
 
 
@@ -112,7 +135,7 @@ def _contracted(
             pairs = zip(own, tracer.dims(name), strict=True)
             tracer.fix_by_weight(node, (joined[label] for label, dim in pairs if dim > 1), name)
     summed = tuple(size for label, size in joined.items() if label not in result)
-    tracer.reduced[node.outputs[0]] = Reduced(summed, is_sum=True)
+    tracer.reduced[node.outputs[0]] = summed
     return [joined[label] for label in result]
 
 
@@ -191,9 +214,9 @@ def _signal(tracer: SizeTracer, node: Node) -> Axes:
     """STFT, whose frames follow the signal's length."""
     batch, length, *_ = tracer.read(node)
     _, frames, *rest = tracer.unchanged(node.outputs[0])
-    tracer.slid_over.add(length.found)
     step = tracer.number(node, "frame_step")
     width = tracer.number(node, "frame_length") or tracer.dims(node.input(2))[0]
+    tracer.slid_over[length.found] = width
     frames = tracer.derived(node, frames.old, [length], lambda: (length.now - width) // step + 1)
     return [batch, frames, *rest]
 
@@ -203,7 +226,7 @@ def _selection(tracer: SizeTracer, node: Node) -> Axes:
     operands = [tracer.read(node, at) for at in range(min(len(node.inputs), 2))]
     if node.op == "NonMaxSuppression":
         tracer.equate(node, operands[0][1], operands[1][2])
-    tracer.reduced[node.outputs[0]] = Reduced(tuple(operands[0]))
+    tracer.reduced[node.outputs[0]] = operands[0]
     return tracer.unchanged(node.outputs[0])
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import Type, shape_text
@@ -11,6 +11,7 @@ from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops import operators
 from gearsweep_workers.ops.builder import Builder
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, Readings
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size, Solver
 from gearsweep_workers.specialise.specialiser import Specialiser
 from gearsweep_workers.specialise.typed_node import Fact, fact_of
@@ -23,13 +24,6 @@ _LONGEST_PLAIN_COUNT = 2
 MEND = "export the model at that size, or with the dim open"
 
 
-class Reduced(NamedTuple):
-    """The axes that a value has just lost, by which it may yet be scaled or indexed."""
-
-    sizes: tuple[Size, ...] = ()
-    is_sum: bool = False
-
-
 class SizeTracer(Builder):
     """Follows sizes through a source, beside a specialiser that has run it at its own sizes.
 
@@ -37,30 +31,30 @@ class SizeTracer(Builder):
     and `edits` then rewrite nodes or raise doubts.
     """
 
-    def __init__(self, old: Specialiser, accepts_doubts: bool) -> None:
+    def __init__(self, old: Specialiser, readings: Readings) -> None:
         super().__init__(old.source)
         self.old = old
+        self.readings = readings
         self.solver = Solver()
         self.axes: dict[str, Axes] = {}
         self.elements: dict[str, Sequence[Size | None]] = {}
         """For each small value that is computed from shapes, the elements that follow them."""
         self.from_shapes: set[str] = set()
         self.from_data: set[str] = set()
-        self.reduced: dict[str, Reduced] = {}
+        self.reduced: dict[str, Axes] = {}
+        """The axes that a value has just lost, by which it may yet be scaled or indexed."""
         self.tables: list[tuple[Node, str, Axes]] = []
         """Each reading of a constant as data, whose axes are free until they meet others."""
         self.padded: dict[Size, str] = {}
         """The sizes that a Pad made with constant amounts, and what it did."""
-        self.slid_over: set[Size] = set()
-        """Those of them that a window with no padding of its own has used up."""
-        self.pooled: dict[Size, str] = {}
-        """The sizes that a pool made which may have been adaptive, and why it may."""
+        self.slid_over: dict[Size, int] = {}
+        """How much of a size a window with no padding of its own has used up."""
+        self.pooled: dict[Size, Step] = {}
+        """The sizes that a pool made which may have been adaptive, and a step that doubts it."""
         self.guesses: list[Step] = []
         self.edits: list[Step] = []
         self.rewritten: dict[Node, Node] = {}
         self.changes: list[str] = []
-        self.kept: list[str] = []
-        self._accepts_doubts = accepts_doubts
 
     # The source at its own sizes.
 
@@ -98,6 +92,21 @@ class SizeTracer(Builder):
     @property
     def input_sizes(self) -> Axes:
         return [size for name in self.source.graph.inputs for size in self.axes[name]]
+
+    def describe(self, size: Size) -> str:
+        """Name a size by the source alone, as in "the 16 from axis 2 of 'x'"."""
+        roots = {atom.root for atom in size.atoms()}
+        origins = [
+            f"axis {axis} of {name!r}"
+            for name in self.source.graph.inputs
+            for axis, root in enumerate(self.axes[name])
+            if root in roots
+        ]
+        return f"the {size.old} from {' and '.join(origins) or 'a constant'}"
+
+    def changed_sizes(self) -> Iterator[Size]:
+        every = dict.fromkeys(size.found for axes in self.axes.values() for size in axes)
+        return (size for size in every if size.moves)
 
     def read(self, node: Node, position: int = 0) -> Axes:
         """Return an input's axes. Each reader of a constant has its own, and may get a copy."""
@@ -193,11 +202,14 @@ class SizeTracer(Builder):
                 position = operators.input_positions(node.op, self.opset)[name]
                 self.set_input(node, [position], tensor, f"its {name} {was} became {values}")
             else:
-                latest = self.rewritten.get(node, node)
-                self.rewritten[node] = latest.replace(attrs={**latest.attrs, name: tuple(values)})
-                self.changes.append(f"{node}: its {name} {was} became {values}")
+                self.set_attribute(node, name, tuple(values), f"its {name} {was} became {values}")
 
         self.edits.append(edit)
+
+    def set_attribute(self, node: Node, name: str, value: Any, change: str) -> None:
+        latest = self.rewritten.get(node, node)
+        self.rewritten[node] = latest.replace(attrs={**latest.attrs, name: value})
+        self.changes.append(f"{node}: {change}")
 
     def set_input(self, node: Node, positions: Sequence[int], tensor: Tensor, change: str) -> None:
         latest, constant = self.rewritten.get(node, node), self.constant(tensor)
@@ -205,30 +217,44 @@ class SizeTracer(Builder):
         self.rewritten[node] = latest.replace(tuple(inputs))
         self.changes.append(f"{node}: {change}")
 
-    def doubt(self, finding: str) -> None:
-        """Refuse what may hold a size and may not, unless the user says that it can stay."""
-        if not self._accepts_doubts:
-            raise Unsupported(
-                f"{finding}: {MEND}; or set `change_fixed_dims = true` if it may stay as it is"
-            )
-        self.kept.append(f"{finding}, and stays as it is")
+    def guess(self, size: Size, finding: str, values: Callable[[], Mapping[str, int]]) -> None:
+        """Give a size one of some readings, unless its readers decide it."""
 
-    def doubt_if_alike(self, size: Size, finding: str) -> None:
-        """Doubt a size that nothing ties to the inputs, if one that changes is just as long."""
+        def guess() -> None:
+            if size.new is None and (found := values()) and set(found.values()) != {size.old}:
+                self.solver.assign(size, self.readings.choose(finding, found), finding)
+
+        self.guesses.append(guess)
+
+    def doubt_if_alike(self, size: Size, finding: str, ratios: Sequence[float] = (1,)) -> None:
+        """Doubt a size that nothing ties to the inputs, if one that changes is just as long, or
+        in one of some ratios to it."""
+        finding = f"{finding} of {size.old}, which may be a size that changes"
+
+        def values() -> dict[str, int]:
+            return {STAYS: size.old} | {
+                f"follows {self.describe(other)}": int(other.now * ratio)
+                for other in (self.changed_sizes() if size.is_open or not size.is_free else ())
+                for ratio in ratios
+                if other.old * ratio == size.old
+            }
 
         def edit() -> None:
-            others = (each for axes in self.axes.values() for each in axes)
-            is_loose = size.is_open or not size.is_free
-            if is_loose and any(each.old == size.old and each.moves for each in others):
-                self.doubt(f"{finding} of {size.old}, which may be a size that changes")
+            if len(values()) > 1 and finding not in self.readings.doubts:
+                self.readings.doubt(finding)
 
+        if size.old > _LONGEST_PLAIN_COUNT and size.is_free:
+            self.guesses.append(lambda: self.guess(size, finding, values))  # After all others.
         if size.old > _LONGEST_PLAIN_COUNT:
             self.edits.append(edit)
 
-    def doubt_if_moved(self, sizes: Axes, finding: str) -> None:
+    def doubt_if_moved(self, sizes: Axes, finding: str, *readings: str, count: int = 0) -> None:
+        """`count` is a number in the finding that may be a share of those sizes."""
+
         def edit() -> None:
             if any(size.moves for size in sizes):
-                self.doubt(finding)
+                is_slight = all(0 < count * abs(s.now - s.old) < s.old for s in sizes if s.moves)
+                self.readings.doubt(finding, *readings, is_slight=is_slight)
 
         self.edits.append(edit)
 

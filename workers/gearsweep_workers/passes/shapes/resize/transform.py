@@ -1,18 +1,22 @@
 """From a model that fixes its inputs' sizes to one whose constants hold for other sizes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gearsweep_workers.contract.errors import InvalidGear, Unsupported
-from gearsweep_workers.ir.dtypes import InputShapes, Shape, Type, shape_text
+from gearsweep_workers.ir.dtypes import DType, InputShapes, Shape, Type, shape_text
 from gearsweep_workers.ir.graph import Graph, Model, Node
-from gearsweep_workers.ir.tensors import Tensor
+from gearsweep_workers.ir.tensors import Array, Tensor
 from gearsweep_workers.ops import operators
 from gearsweep_workers.passes.shapes.resize import positions, shape_arithmetic
+from gearsweep_workers.passes.shapes.resize.counting import Counting
 from gearsweep_workers.passes.shapes.resize.numbers import MOST_NUMBERS, Numbers
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, Readings, named
 from gearsweep_workers.passes.shapes.resize.rules import ELEMENTWISE, KEEP_VALUES, RULES
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size
-from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, Reduced, SizeTracer
+from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 from gearsweep_workers.specialise.specialiser import Specialiser
 
 _SIZE_ARGUMENTS = operators.family("ConstantOfShape Range")
@@ -20,6 +24,9 @@ _ONE_DATA_INPUT = operators.REDUCTIONS | operators.family(
     "CastLike Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze Upsample"
 )
 _TO_A_SIZE = operators.family("AffineGrid CenterCropPad Col2Im MaxUnpool")
+_NUMBER_ATTRIBUTES = {"Clip": ("min", "max"), "ConstantOfShape": ("value",), "Gemm": ("alpha",)}
+_RUNS_UNCHANGED = "the model would also run at the new sizes with no constant rewritten"
+_EITHER_WAY = named("is rewritten", STAYS)
 _MOST_REDUCED = 8
 _MAX_TABLE_ELEMENTS = 1 << 28
 
@@ -30,11 +37,11 @@ class Resized:
     """The source with its constants rewritten, still to be specialised."""
     changes: list[str]
     """A line for each constant that was rewritten."""
-    kept: list[str]
-    """A line for each doubtful one that stays on the user's word."""
     rewritten: Mapping[Node, Node]
     shapes: Mapping[str, tuple[int, ...]]
     """What the values' shapes must come out as, if the tracing was right."""
+    decided: Sequence[str] = ()
+    """A line for each doubt, with the reading that was taken and why."""
 
     def check(self, name: str, found: Shape | None, place: object) -> None:
         wanted = self.shapes.get(name)
@@ -45,9 +52,12 @@ class Resized:
             )
 
 
-def resize(old: Specialiser, shapes: InputShapes, *, accepts_doubts: bool) -> Resized:
+def resize(old: Specialiser, shapes: InputShapes, readings: Readings) -> Resized:
     """Rewrite the source of a specialiser that has run at the source's own sizes."""
-    tracer, source = SizeTracer(old, accepts_doubts), old.source
+    tracer, source = SizeTracer(old, readings), old.source
+    if readings.take(_RUNS_UNCHANGED, _EITHER_WAY) == STAYS:
+        readings.choose(_RUNS_UNCHANGED, _EITHER_WAY)
+        return Resized(source, [], {}, {})
     for name in source.graph.inputs:
         tracer.axes[name] = list(_input_axes(tracer, name, shapes[name] or ()))
         tracer.from_data.add(name)
@@ -59,12 +69,9 @@ def resize(old: Specialiser, shapes: InputShapes, *, accepts_doubts: bool) -> Re
     _decide(tracer)
     for edit in tracer.edits:
         edit()
-    numbers = Numbers(tracer)
-    for table in tracer.tables:
-        _regenerate(tracer, numbers, *table)
-    for node in nodes:
-        if not data.isdisjoint(node.outputs):
-            _check_numbers(tracer, numbers, node)
+    _rewrite_values(tracer, [node for node in nodes if not data.isdisjoint(node.outputs)])
+    if tracer.rewritten and not readings.doubts and _runs_unchanged(tracer, shapes):
+        readings.choose(_RUNS_UNCHANGED, _EITHER_WAY)
     constants = source.constants | tracer.constants
     model = replace(source, graph=_edited(source.graph, tracer.rewritten), constants=constants)
     traced = {
@@ -72,8 +79,23 @@ def resize(old: Specialiser, shapes: InputShapes, *, accepts_doubts: bool) -> Re
         for name, axes in tracer.axes.items()
         if all(size.old != UNKNOWN_SIZE for size in axes)
     }
-    kept = list(dict.fromkeys(tracer.kept))
-    return Resized(model, tracer.changes, kept, tracer.rewritten, traced)
+    return Resized(model, tracer.changes, tracer.rewritten, traced)
+
+
+def _runs_unchanged(tracer: SizeTracer, shapes: InputShapes) -> bool:
+    """The 8 in a Reshape to [8,-1] need not be the axis of 8 that it met in the export."""
+    for node in tracer.rewritten:
+        if node.op == "Reshape":
+            target, axes = tracer.argument(node, "shape") or (), tracer.axes[node.outputs[0]]
+            if sum(dim > 0 and size.moves for dim, size in zip(target, axes, strict=True)) > 1:
+                return False  # It would run by chance, on an image of just as many cells.
+        elif node.op != "Gather":
+            return False
+    try:
+        Specialiser(tracer.source, tracer.old.memo).specialise(shapes)
+    except (InvalidGear, Unsupported):
+        return False
+    return True
 
 
 def _input_axes(tracer: SizeTracer, name: str, asked: Shape) -> Iterator[Size]:
@@ -81,11 +103,11 @@ def _input_axes(tracer: SizeTracer, name: str, asked: Shape) -> Iterator[Size]:
         size = Size(old, new if isinstance(new, int) else old)
         size.root = size
         if old != UNKNOWN_SIZE and not isinstance(new, int):
-            tracer.doubt(
+            tracer.readings.doubt(
                 f"axis {axis} of input {name!r} is left open, but constants may hold {old}"
             )
         elif size.moves and (old <= 1 or not new):
-            tracer.doubt(
+            tracer.readings.doubt(
                 f"axis {axis} of input {name!r} goes from {old} to {new}, and an export at {old} "
                 "does not show what follows it (if it is the batch, name it in `batch_axes`)"
             )
@@ -138,11 +160,9 @@ def _trace(tracer: SizeTracer, node: Node, data: set[str]) -> None:
         fits = [size.old for size in axes] == tracer.dims(name)
         tracer.axes.setdefault(name, axes if fits else tracer.unchanged(name))
     if node.qualified_op in KEEP_VALUES:
-        earlier = [tracer.reduced[name] for name in reads if name in tracer.reduced]
-        sizes = tuple(dict.fromkeys(size for each in earlier for size in each.sizes))
-        if sizes:
-            is_sum = all(each.is_sum for each in earlier)
-            tracer.reduced[node.outputs[0]] = Reduced(sizes[-_MOST_REDUCED:], is_sum)
+        lost = dict.fromkeys(size for name in reads for size in tracer.reduced.get(name, ()))
+        if lost:
+            tracer.reduced[node.outputs[0]] = list(lost)[-_MOST_REDUCED:]
 
 
 def _by_rule(tracer: SizeTracer, node: Node) -> Axes | None:
@@ -193,48 +213,80 @@ def _is_irregular(tensor: Tensor, axis: int) -> bool:
     return bool(varies and array.dtype.kind == "f" and (array.clip(-1e4, 1e4) % 0.5).any())
 
 
-def _regenerate(tracer: SizeTracer, numbers: Numbers, node: Node, name: str, axes: Axes) -> None:
-    moving = [size for size in axes if size.moves]
-    if not moving:
-        return
+def _rewrite_values(tracer: SizeTracer, nodes: Sequence[Node]) -> None:
+    numbers, counting = Numbers(tracer, nodes), Counting(tracer)
+    for node, name, axes in tracer.tables:
+        if any(size.moves for size in axes):
+            _regenerate(tracer, numbers, counting, (node, name, axes))
+    for node in nodes:
+        if not _read_numbers(tracer, numbers, node, counting.read_by(node)):
+            counting.follow(node)  # Past a number that may be its size, it is in doubt already.
+
+
+def _regenerate(
+    tracer: SizeTracer, numbers: Numbers, counting: Counting, table: tuple[Node, str, Axes]
+) -> None:
+    node, name, axes = table
     tensor, shape = tracer.tensor(name), tuple(size.now for size in axes)
     was = f"{name!r} {shape_text(tracer.type(name).shape)}"
     if Tensor(0, shape, None).size > _MAX_TABLE_ELEMENTS:
         raise InvalidGear(f"{node} reads {was}, which would grow to {shape_text(shape)}")
+    finding = f"{node} reads {was}, which has values for each position"
     array = tensor.array() if tensor and tensor.data is not None else None
     made, how = None if array is None else positions.regenerated(array, axes), "rebuilt as"
-    if made is None and array is not None and [*moving[0].atoms()][-1].root:
-        made, how = positions.prefix(array, axes), "cut to"
-    if made is None or not tensor:
-        raise Unsupported(
-            f"{node} reads {was}, which has values for each position, and no rule gives them for "
-            f"{shape_text(shape)}: {MEND}"
-        )
-    if positions.is_uniform(made):
-        numbers.check(node, name, Tensor.of(made.flat[0], tensor.dtype))
+    if made is None and array is not None and (cuts := positions.shortened(array, axes)):
+        made, how = cuts[tracer.readings.choose(finding, named(*cuts))], "cut to"
+    if made is None or array is None or not tensor:
+        raise Unsupported(f"{finding}, and no rule gives them for {shape_text(shape)}: {MEND}")
+    if how == "rebuilt as" and _counts_positions(array, axes):
+        counting.add_positions(name, [size for size in axes if size.found.root or size.moves])
+    elif how == "rebuilt as":  # A fill, a mask or strides: a few numbers like any others.
+        levels = np.unique(array)
+        by_level = [size for size in axes if size.found.is_sum]
+        few = Tensor.of(levels[:MOST_NUMBERS], tensor.dtype)
+        if len(levels) == few.size and (read := numbers.read(node, name, few, by_level)):
+            made = read.array()[np.searchsorted(levels, made)]
     places = [at for at, each in enumerate(node.inputs) if each == name]
     change = f"{was} was {how} {shape_text(shape)}"
     tracer.set_input(node, places, Tensor.of(made, tensor.dtype), change)
 
 
-def _check_numbers(tracer: SizeTracer, numbers: Numbers, node: Node) -> None:
-    for name in ("value", "min", "max", "alpha"):
-        value = node.attrs.get(name)
-        if isinstance(value, Tensor | float) and node.op in ("Clip", "ConstantOfShape", "Gemm"):
-            numbers.check(node, name, value if isinstance(value, Tensor) else Tensor.of(value))
+def _counts_positions(array: Array, axes: Axes) -> bool:
+    """Say whether a rebuilt constant has a value for each position, and not for each level."""
+    atoms = [atom.old for size in axes for atom in size.atoms() if atom.moves]
+    return len(np.unique(array)) >= max(atoms)
+
+
+def _read_numbers(tracer: SizeTracer, numbers: Numbers, node: Node, counted: Axes) -> bool:
+    """Take a reading of each of a node's numbers, and say whether any may be a size."""
+    is_doubted = False
+    for name, tensor in _numbers_of(tracer, node):
+        if (new := numbers.read(node, name, tensor, counted)) is None:
+            continue
+        is_doubted, change = True, f"{name!r} = {tensor.tolist()} became {new.tolist()}"
+        if new.tolist() == tensor.tolist():
+            continue
+        if name in node.inputs:
+            places = [at for at, each in enumerate(node.inputs) if each == name]
+            tracer.set_input(node, places, new, change)
+        else:
+            tracer.set_attribute(node, name, new if name == "value" else new.tolist()[0], change)
+    return is_doubted
+
+
+def _numbers_of(tracer: SizeTracer, node: Node) -> Iterator[tuple[str, Tensor]]:
+    for name in _NUMBER_ATTRIBUTES.get(node.op, ()):
+        if (value := node.attrs.get(name)) is not None:
+            yield name, value if isinstance(value, Tensor) else Tensor.of(value, DType.FLOAT)
     is_arithmetic = node.qualified_op in ELEMENTWISE or node.op in ("Concat", "Expand", "Tile")
-    if not is_arithmetic or node.outputs[0] in tracer.elements:
-        return
-    if node.op in operators.UNARY:
-        return  # Its reader sees the result.
+    if not is_arithmetic or node.outputs[0] in tracer.elements or node.op in operators.UNARY:
+        return  # The reader of a unary operator sees its result.
     latest = tracer.rewritten.get(node, node)
     for name in node.inputs[: 1 if node.op in _ONE_DATA_INPUT else None]:
         tensor = tracer.tensor(name)
-        is_literal = name not in tracer.from_shapes or not (
-            name in tracer.elements or any(size.moves for size in tracer.axes.get(name, ()))
-        )
-        if tensor and is_literal and name in latest.inputs and tensor.size <= MOST_NUMBERS:
-            numbers.check(node, name, tensor)
+        is_computed = name in tracer.elements or any(s.moves for s in tracer.axes.get(name, ()))
+        if tensor and not is_computed and name in latest.inputs and tensor.size <= MOST_NUMBERS:
+            yield name, tensor
 
 
 def _doubt_loose_ends(tracer: SizeTracer) -> None:
@@ -242,15 +294,15 @@ def _doubt_loose_ends(tracer: SizeTracer) -> None:
     for node, name, axes in tracer.tables:
         is_looked_up = node.op.startswith("Gather") and name == node.inputs[0]
         if node.outputs[0] in tracer.from_data and not is_looked_up:
-            for size in axes:
-                tracer.doubt_if_alike(size, f"{node} reads {name!r}, with an axis")
+            for at, size in enumerate(axes):
+                tracer.doubt_if_alike(size, f"{node} reads {name!r}, with axis {at}")
     for name in tracer.source.graph.outputs:
         if name not in tracer.from_data and name not in tracer.from_shapes:
             finding = f"output {name!r} is a constant, which may have been made for one size"
             tracer.doubt_if_moved(tracer.input_sizes, finding)
         for atom in (atom for size in tracer.axes.get(name, ()) for atom in size.atoms()):
-            if atom in tracer.pooled:
-                tracer.doubt_if_moved([atom], tracer.pooled[atom])
+            if doubt := tracer.pooled.get(atom):
+                doubt()
 
 
 def _edited(graph: Graph, rewritten: Mapping[Node, Node]) -> Graph:
