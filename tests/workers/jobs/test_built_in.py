@@ -16,7 +16,9 @@ from support.zoos import assert_nothing_is_left, invoke, make_zoo, redone, write
 
 
 def needs(module):
-    return pytest.mark.skipif(not util.find_spec(module), reason=f"{module} has no build for this platform")
+    return pytest.mark.skipif(
+        not util.find_spec(module), reason=f"{module} has no build for this platform"
+    )
 
 
 def results(sweep, *names):
