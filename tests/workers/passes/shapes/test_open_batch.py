@@ -238,6 +238,12 @@ def test_a_running_product_over_the_batch_is_in_the_summary(tmp_path):
     assert "CumProd 'y'" in said
 
 
+def test_samples_that_only_a_larger_batch_loses_are_noted(tmp_path):
+    model = relabelled("r = Relu(x)  y = Slice(r, a, b)", "[?,4,6]", a=ints(0), b=ints(4))
+    gears = convert(model, tmp_path, dim={"N": [2, 3, 6, 4]}).gears
+    assert [bool(gear.notes) for gear in gears] == [False, False, True, False]
+
+
 def test_a_sequence_axis_is_no_batch(tmp_path):
     model = relabelled("y = Softmax<axis = 0>(x)", "[seq_len,4,6]", "seq_len")
     assert notes_of_a_gear_equal_to_its_source(model, tmp_path) == []

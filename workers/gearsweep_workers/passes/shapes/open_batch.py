@@ -17,7 +17,7 @@ from gearsweep_workers.contract.errors import InvalidGear, Unsupported
 from gearsweep_workers.ir.dtypes import Dim, InputShapes, Shape, shape_text
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.passes.gear import Batching, Gear
-from gearsweep_workers.passes.shapes.rebatch.transform import first_mixing
+from gearsweep_workers.passes.shapes.rebatch.transform import MixingFinder
 
 if TYPE_CHECKING:
     from gearsweep_workers.passes.shapes.maker import GearMaker
@@ -36,7 +36,7 @@ class OpenBatch:
         self._batch_axes = batch_axes
         self._input_axes = dict(self._open_axes())
         self._outputs = [name for name in source.graph.outputs if batch_axes.get(name) != "none"]
-        self._keeps_samples_apart = False
+        self._mixing = MixingFinder()
 
     def gear(self, maker: GearMaker, shapes: InputShapes) -> Gear:
         batch = self._batch(shapes)
@@ -206,13 +206,11 @@ class OpenBatch:
     # Samples that the source itself does not keep apart.
 
     def _first_mixing(self, model: Model, batch: Batching) -> str | None:
-        if batch.size == 1 or self._keeps_samples_apart:
+        if batch.size == 1:
             return None
         declared = self._declared_axes(model, batch)
         axes = {n: at for n, at in declared if (model.type(n).shape or ())[at] == batch.size}
-        finding = first_mixing(model, batch, axes)
-        self._keeps_samples_apart = not finding  # One trace for a model, not for each of its gears.
-        return finding
+        return self._mixing.first(model, batch, axes)
 
 
 def _is_called_batch(dim: Dim) -> bool:

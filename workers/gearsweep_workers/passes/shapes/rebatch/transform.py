@@ -53,9 +53,32 @@ def rebatch(model: Model, inputs: Batching, output_axes: OutputAxes) -> Gear:
     return Gear(tracer.as_model(graph, types), notes=notes, batching=replace(inputs, axes=axes))
 
 
-def first_mixing(model: Model, inputs: Batching, output_axes: OutputAxes) -> str | None:
-    """Say where a model first lets its samples meet, as far as the rules can follow them."""
-    tracer = _tracer(model, inputs)
+class MixingFinder:
+    """Says where the gears of one model first let their samples meet, as far as the rules go."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, BatchPlace | None] = {}
+        """Where the batch lay in each value of the last gear that kept its samples apart."""
+
+    def first(self, model: Model, inputs: Batching, output_axes: OutputAxes) -> str | None:
+        made = [name for node in model.graph.nodes for name in node.outputs]
+        if all(self._fits(model, name, inputs.size) for name in made):
+            return None  # Most models need one trace, and not one for each gear.
+        tracer = _tracer(model, inputs)
+        finding = _first_mixing(tracer, output_axes)
+        self._known = {} if finding else {name: tracer.places.get(name) for name in made}
+        return finding
+
+    def _fits(self, model: Model, name: str, size: int) -> bool:
+        """`x[:4]` keeps a batch of 3 whole, and not one of 6."""
+        if (place := self._known.get(name)) is None:
+            return name in self._known
+        dims = (model.type(name).shape or ())[place.axis :][:1]
+        return all(dim % (place.outer * size) == 0 for dim in dims if isinstance(dim, int))
+
+
+def _first_mixing(tracer: Tracer, output_axes: OutputAxes) -> str | None:
+    model = tracer.source
     for node in model.graph.nodes:
         # Past a node that was not followed, a rule may meet what it never expects. No gear
         # should fail for the sake of a remark.
@@ -68,7 +91,7 @@ def first_mixing(model: Model, inputs: Batching, output_axes: OutputAxes) -> str
     for name in model.graph.outputs:
         place, shape = tracer.places.get(name), model.type(name).shape
         if place and shape and not place.loose:
-            is_one_sample = shape[0] == 1 and shape[place.axis] != inputs.size  # [1,3*24]
+            is_one_sample = shape[0] == 1 and shape[place.axis] != tracer.size  # [1,3*24]
             if is_one_sample or output_axes.get(name, place.axis) != place.axis:
                 return f"output {name!r} {shape_text(shape)} has all samples on axis {place.axis}"
     return None
