@@ -103,6 +103,12 @@ def test_random_outputs_get_no_verdict(tmp_path):
     assert (found.safe, found.cause) == (None, "output 'y' is random")
 
 
+def test_noise_before_a_maximum_is_no_leak(tmp_path):
+    model = tokens("r = RandomNormalLike(x) s = Sign(r) a = Abs(s) y = Mul(x, a)")
+    [found] = verdicts(model, tmp_path, dim={"batch": [1], "length": [4, 8]}).values()
+    assert found.safe
+
+
 def test_the_manuals_example_pads_a_cache_at_the_front(tmp_path):
     model = parse(DECODER)
     converted = convert(model, tmp_path, *CACHES, dim={"batch": [1, 3]}, check_padding=True)
@@ -142,6 +148,8 @@ WEIGHTS = {
     "point": (4, 4, 1),
     "score": (1, 4, 1),
     "bias": (4,),
+    "gates": (1, 16, 4),
+    "offsets": (1, 32),
     "time": ints(2),
     "channel": ints(1),
     "two": ints(2),
@@ -165,6 +173,9 @@ POINTS = "a = Conv(x, point, bias)  h = Tanh(a)"
 MASKED_MAX = "k = Where(on, h, low)  y = ReduceMax(k, time)"
 MASKED_MEAN = """k = Where(on, h, nought)  f = Cast<to = 1>(on)  count = ReduceSum(f, time)
     sum = ReduceSum(k, time)  y = Div(sum, count)"""
+LSTM = """steps = Transpose<perm = [2, 0, 1]>(x)
+    o = LSTM<hidden_size = 4, direction = "reverse">(steps, gates, gates, offsets{})
+    q = Squeeze(o, channel)  h = Transpose<perm = [1, 2, 0]>(q)"""
 HARD = {
     "unsafe: a boundary behind lengths": f"{BY_LENGTHS} {SAME}  y = Where(on, h, nought)",
     "unsafe: a boundary behind a mask and a maximum": f"{BY_MASK} {SAME} {MASKED_MAX}",
@@ -180,6 +191,10 @@ HARD = {
     "unsafe: a pool over the edge": """a = Conv(x, score)
         y = MaxPool<kernel_shape = [5], pads = [0, 1]>(a)""",
     "unsafe: a floor below the peak": "m = ReduceMax(x, time)  f = Add(m, far)  y = Max(x, f)",
+    "unsafe: a backward LSTM that is not told the length": f"""{BY_LENGTHS}
+        {LSTM.format("")}  y = Where(on, h, nought)""",
+    "safe: a backward LSTM that is told it": f"""short = Cast<to = 6>(lengths)
+        {LSTM.format(", short")}  y = Identity(h)""",
     "safe: causal behind lengths": f"{BY_LENGTHS} {CAUSAL} {MASKED_MEAN}",
     "safe: masked before each layer": f"""{BY_LENGTHS}  a = Conv<pads = [1, 1]>(x, w, bias)
         r = Where(on, a, nought)  h = Conv<pads = [1, 1]>(r, w) {MASKED_MAX}""",

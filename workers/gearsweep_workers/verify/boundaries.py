@@ -18,6 +18,7 @@ def within_and_up_to(
     size: int,
     feeds: Feeds,
     inputs: Collection[str],
+    padded: Collection[str],
     values: Mapping[str, InputValues],
     run: Callable[[Feeds], object],
 ) -> list[Feeds]:
@@ -35,7 +36,8 @@ def within_and_up_to(
                 return new
         return old
 
-    lengths = [n for n in inputs if _may_be_a_length(n, feeds[n], values.get(n), size)]
+    others = (name for name in inputs if name not in padded)
+    lengths = [n for n in others if _may_be_a_length(n, feeds[n], values.get(n), size)]
     for name in lengths:
         feeds = changed(feeds, name, np.minimum(feeds[name], size))
     full = feeds

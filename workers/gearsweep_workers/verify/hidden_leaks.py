@@ -6,9 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gearsweep_workers.ir.dtypes import FLOATS
-from gearsweep_workers.ir.graph import Model, Node
+from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.tensors import Array
-from gearsweep_workers.ops.operators import RESHAPES, UNARY, NotConstant, argument, family
+from gearsweep_workers.ops.operators import (
+    RESHAPES,
+    UNARY,
+    NotConstant,
+    argument,
+    family,
+    is_random,
+)
 from gearsweep_workers.runtimes.compare import magnitudes, widened
 from gearsweep_workers.verify.leaks import Side, cropped
 from gearsweep_workers.verify.signs import THRESHOLDS, varying
@@ -32,7 +39,11 @@ class Hidden(NamedTuple):
 def hidden_tensors(small: Model, gear: Model) -> Iterator[Hidden]:
     twins = {node.outputs: node for node in small.graph.nodes}
     from_inputs, readers = varying(gear), gear.consumers()
+    noisy: set[str] = set()
     for node in gear.graph.nodes:
+        if any(map(is_random, Graph([node], (), ()).walk())) or noisy.intersection(node.reads()):
+            noisy.update(filter(None, node.outputs))
+            continue
         twin = twins.get(node.outputs)
         if twin and twin.op == node.op and _hides(node, gear, readers):
             for name, small_name in zip(node.inputs, twin.inputs, strict=False):

@@ -161,7 +161,7 @@ class PaddingCheck:
         maker = FeedMaker(small, factory.model, options.values, factory.plan.ranges)
         case = next(Reference(runner, small, maker, options, self._data, self._habits).cases())
         inputs, run = small.model.graph.inputs, partial(runner.run, batching=None)
-        feeds = within_and_up_to(size, case.feeds, inputs, options.values, run)
+        feeds = within_and_up_to(size, case.feeds, inputs, dict(dim.places), options.values, run)
         doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
         return _Trial(gear.standard, small.model, full - size, feeds, case.noisy, doubt)
 
@@ -189,7 +189,7 @@ class PaddingCheck:
         return _Finding(largest, doubt=doubt)
 
     def _findings(self, trial: _Trial, side: Side) -> Iterator[_Finding]:
-        hidden = [] if trial.noisy else list(hidden_tensors(trial.small, trial.gear))
+        hidden = list(hidden_tensors(trial.small, trial.gear))
         small = self._session(trial.small, [each.small_name for each in hidden])
         gear = self._session(trial.gear, [each.name for each in hidden])
         for feeds in trial.feeds:
