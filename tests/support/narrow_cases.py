@@ -5,7 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from support.graphs import parse
+from gearsweep_workers.files.side_files import SideFiles
+from gearsweep_workers.onnx.write import OnnxWriter
+from gearsweep_workers.passes.precision.rounding import truly_rounded
+from gearsweep_workers.sources.opening import open_source
+from support.graphs import parse, run
 
 
 def mlp(middle, **constants):
@@ -15,6 +19,13 @@ def mlp(middle, **constants):
         f"g (float[N, 64] x) => (float[N, 64] y) {{ a = MatMul(x, w) {middle} y = MatMul(h, v) }}"
     )
     return parse(text, w=w, v=v, **constants)
+
+
+def run_rounded(proto, feeds, tmp_path):
+    path = tmp_path / "source.onnx"
+    path.write_bytes(proto.SerializeToString())
+    rounded = truly_rounded(open_source(path, SideFiles(tmp_path)).model)
+    return run(OnnxWriter(tmp_path).write(rounded, "rounded"), feeds)
 
 
 def types_of(model, names):

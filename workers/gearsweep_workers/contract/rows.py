@@ -83,6 +83,16 @@ class KeptNode:
     reason: str
 
 
+@dataclass(frozen=True)
+class TriedRange:
+    """A range that an input may have in practice, over which a narrow gear was measured."""
+
+    input: str
+    kind: str
+    low: float
+    high: float
+
+
 @dataclass(kw_only=True)
 class Attempt:
     model: str
@@ -174,6 +184,7 @@ class GearRow(Outcome):
     peak_activation_bytes: int | None = None
     precision: str | None = None
     precision_error: float | None = None
+    precision_ranges: list[TriedRange] = field(default_factory=list)
     narrow_weight_share: float | None = None
     narrow_flop_share: float | None = None
     kept_nodes: list[KeptNode] = field(default_factory=list)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -142,6 +142,7 @@ class GearLoop:
     def _make_gears(self) -> list[Use]:
         options, result, stages = self._options, self._result, self.stages()
         self._dump(self._factory.model, "source.read")
+        self._preview(stages)
         is_shared = self._may_share(stages)
         pieces = self._site.relay.lead(
             len(self._asked), partial(self.piece, stages), is_open=is_shared
@@ -157,6 +158,13 @@ class GearLoop:
         elif options.merge:
             result.model.notes.append("no merged model was written, because a gear failed")
         return [use for piece in pieces for use in piece.uses]
+
+    def _preview(self, stages: Sequence[Stage]) -> None:
+        for at, stage in enumerate(stages if len(self._asked) > 1 else ()):
+            if stage.preview:
+                for gear in self._asked:
+                    with suppress(Exception):  # The gear meets it again, and it goes in its row.
+                        stage.preview(reduce(lambda made, s: s.apply(made), stages[:at], gear))
 
     def _may_share(self, stages: Sequence[Stage]) -> bool:
         """Say whether several processes would make the very gears that one does."""

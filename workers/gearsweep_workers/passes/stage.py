@@ -17,10 +17,16 @@ class Stage(NamedTuple):
     """Returns a new gear, and leaves the one that it was given unchanged."""
     remembers: bool = False
     """What it makes may depend on the model's earlier gears, so one process must make them all."""
+    preview: Callable[[Gear], None] | None = None
+    """Is shown every gear, as the earlier stages leave it, before `apply` gets the first."""
 
 
 class Inputs(NamedTuple):
     sets: list[dict[str, Array]]
+    is_data: bool
+    """The first sets are the user's."""
+    draw: Callable[[int], dict[str, Array]]
+    """Returns the seeded set of a seed."""
     source: Callable[[dict[str, Array]], dict[str, Array] | None]
     """Returns the source's outputs on a set, or None if it fails or is random."""
 

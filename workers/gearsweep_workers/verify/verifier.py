@@ -110,11 +110,10 @@ class Verifier:
         feeds = [case.feeds for case in cases]
         feeds = feeds or [batch.feeds for batch in islice(self._data.batches(gear, maker), most)]
         source = partial(self._source_outputs, gear, cases)
-        if cases[0].batch if cases else feeds:
-            return Inputs(feeds, source)
-        style = cases[0].style if cases else STYLES[0]
-        drawn = (maker.draw(style, seed) for seed in count(1 if cases else 0))
-        return Inputs(list(islice(chain(feeds, drawn), most)), source)
+        is_data = bool(cases[0].batch if cases else feeds)
+        draw = partial(maker.draw, cases[0].style if cases else STYLES[0])
+        drawn = () if is_data else map(draw, count(1 if cases else 0))
+        return Inputs(list(islice(chain(feeds, drawn), most)), is_data, draw, source)
 
     def _source_outputs(self, gear: Gear, cases: list[Expected], feeds: Feeds) -> Outputs | None:
         with suppress(CannotRun):

@@ -3,22 +3,12 @@ import numpy as np
 import pytest
 
 from gearsweep_workers.files.ranges import CHUNK_BYTES, FileRange
-from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.tensors import Tensor
-from gearsweep_workers.onnx.write import OnnxWriter
-from gearsweep_workers.passes.precision.rounding import truly_rounded
-from gearsweep_workers.sources.opening import open_source
-from support.graphs import parse, run
+from support.graphs import parse
+from support.narrow_cases import run_rounded
 
 TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-
-
-def run_rounded(proto, feeds, tmp_path):
-    path = tmp_path / "source.onnx"
-    path.write_bytes(proto.SerializeToString())
-    rounded = truly_rounded(open_source(path, SideFiles(tmp_path)).model)
-    return run(OnnxWriter(tmp_path).write(rounded, "rounded"), feeds)
 
 
 @pytest.mark.parametrize(

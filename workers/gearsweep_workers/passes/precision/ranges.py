@@ -21,7 +21,7 @@ _PASS_EXTREMES_ON = family(
 )
 _AT_MOST_ONE = family("Cos Erf HardSigmoid Sigmoid Sin Softmax Tanh")
 _DEQUANTISE = family("AscendDequant DequantizeLinear DynamicQuantizeLinear")
-_SIZES = {"ConstantOfShape": (0,), "Range": (0, 1, 2), "Resize": (2, 3)} | dict.fromkeys(
+SIZE_INPUTS = {"ConstantOfShape": (0,), "Range": (0, 1, 2), "Resize": (2, 3)} | dict.fromkeys(
     ("Expand", "Pad", "Reshape", "Tile", "TopK", "Upsample"), (1,)
 )
 
@@ -53,7 +53,9 @@ def size_deciders(network: Network, wide: Runnable) -> Kept:
         if cause and node.op not in ("Shape", "Size"):
             deciding |= dict.fromkeys(node.reads(), cause)
         elif not all(model.type(name).is_static for name in node.outputs if name):
-            deciding |= dict.fromkeys(filter(None, map(node.input, _SIZES.get(node.op, ()))), node)
+            deciding |= dict.fromkeys(
+                filter(None, map(node.input, SIZE_INPUTS.get(node.op, ()))), node
+            )
     return {
         unit: f"it decides the size of {deciding[name]}"
         for unit in network.units

@@ -13,7 +13,7 @@ from gearsweep_workers.passes.precision.measuring import Measurements, Trial
 from gearsweep_workers.passes.precision.network import Kept, Network, Unit
 from gearsweep_workers.passes.precision.rewrite import retyped
 
-_MOST_STEPS, _MOST_RELEASES = 9, 3
+_MOST_STEPS, _MOST_RELEASES, _MOST_CONFIRMATIONS = 9, 3, 6
 _AIM = 0.8
 """The share of the goal that the first step aims at, and of that aim the next, and so on."""
 _LEAST_LEFT = 0.03
@@ -53,13 +53,22 @@ class Search:
         kept = ranges.size_deciders(network, measured.wide) | kept
         plan = self._plan(learnt | ranges.out_of_range(network, measured.constant_peaks) | kept)
         # Most gears need no more than this, and one narrow run shows that.
-        if (error := measured.error_if_sound(self._form(plan).model)) is not None:
+        if (error := measured.error_if_sound(self._form(plan))) is not None:
             return Outcome(plan, error)
         peaks = measured.measure_ranges()
         unsafe = ranges.never_run(network, peaks) | ranges.out_of_range(network, peaks)
         kept = learnt | unsafe | kept
         plan = plan._replace(kept=kept) if kept.keys() == plan.kept.keys() else self._plan(kept)
-        return self._released(kept, self._cured(plan))
+        return self._confirmed(self._released(kept, self._cured(plan)))
+
+    def _confirmed(self, outcome: Outcome) -> Outcome:
+        """Keep more until the plan holds on inputs that it was not fitted to."""
+        for _ in range(_MOST_CONFIRMATIONS):
+            error = self._measured.fresh_error(self._form(outcome.plan))
+            if error <= self._measured.goal or not outcome.plan.narrow:
+                return outcome._replace(error=error)
+            outcome = self._cured(outcome.plan)
+        return outcome
 
     def _cured(self, first: Plan) -> Outcome:
         plan, trial = first, self._measured.trial(self._form(first), is_thorough=True)

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from heapq import nlargest
+from typing import NamedTuple
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.rows import KeptNode
@@ -13,7 +15,7 @@ from gearsweep_workers.passes.gear import Gear, Narrowing
 from gearsweep_workers.passes.precision import modes, ranges
 from gearsweep_workers.passes.precision.cause import find_cause
 from gearsweep_workers.passes.precision.dialect import Dialect, Runnable, Slot
-from gearsweep_workers.passes.precision.inputs import inputs_for
+from gearsweep_workers.passes.precision.inputs import Feeds, GearInputs, loudness
 from gearsweep_workers.passes.precision.keep_dtype import label, with_labels
 from gearsweep_workers.passes.precision.measuring import Measurements
 from gearsweep_workers.passes.precision.network import Kept, Network, values_of
@@ -21,16 +23,27 @@ from gearsweep_workers.passes.precision.onnx import OnnxDialect
 from gearsweep_workers.passes.precision.rewrite import retyped
 from gearsweep_workers.passes.precision.rounding import widened
 from gearsweep_workers.passes.precision.runner import Runner
-from gearsweep_workers.passes.precision.search import Plan, Search, planned
+from gearsweep_workers.passes.precision.search import Outcome, Plan, Search, planned
 from gearsweep_workers.passes.stage import Stage, Workbench
 from gearsweep_workers.request.precision import Rule, precision_request
 from gearsweep_workers.runtimes.compare import TYPE_TOLERANCES, default_tolerance
 
 _MOST_LISTED = 8
+_MOST_BORROWED = 4
 
 
 def stages(bench: Workbench) -> list[Stage]:
-    return [Stage("precision", _Precision(bench).apply, remembers=True)]
+    precision, options = _Precision(bench), bench.options
+    preview = precision.preview if options.precision and options.data else None
+    return [Stage("precision", precision.apply, remembers=True, preview=preview)]
+
+
+class _Start(NamedTuple):
+    """A gear, and what is settled before any rule or measurement."""
+
+    network: Network
+    kept: Kept
+    ports: Mapping[Slot, int]
 
 
 class _Precision:
@@ -42,6 +55,20 @@ class _Precision:
         self._runner = Runner(bench.scratch / "precision")
         self._learnt: dict[str, str] = {}
         """What earlier gears had to keep. Gears mostly need the same, and can share weights."""
+        self._loudest: list[Feeds] = []
+        """The user's sets of the largest numbers, which every gear gets at its own shapes."""
+
+    def preview(self, gear: Gear) -> None:
+        """Learn what the user's data shows of a gear, so that it holds for those before it too."""
+        if (inputs := GearInputs(gear, self._bench)).given.is_data:
+            self._loudest = nlargest(_MOST_BORROWED, self._loudest + inputs.given.sets, loudness)
+            self._search(gear, self._start(gear), inputs, "on the data")
+
+    def _start(self, gear: Gear) -> _Start:
+        request, model = self._request, with_labels(gear.model)
+        network = Network(model, _dialect(model, request.dtype), request.dtype)
+        kept = modes.kept_by_name(network, request) | ranges.quantised_parts(network)
+        return _Start(network, kept, modes.port_types(model, request))
 
     def apply(self, gear: Gear) -> Gear:
         """A rank that is only the source's word is for the output alone, and not for its copies."""
@@ -51,21 +78,22 @@ class _Precision:
         return _with_shapes(gear, assumed)
 
     def _narrowed(self, gear: Gear) -> Gear:
-        request, model = self._request, with_labels(gear.model)
-        network = Network(model, _dialect(model, request.dtype), request.dtype)
-        ports = modes.port_types(model, request)
-        kept = modes.kept_by_name(network, request) | ranges.quantised_parts(network)
+        request = self._request
+        network, kept, ports = start = self._start(gear)
+        measured: dict[str, object] = {}
         if request.rule is Rule.MEASURED:
-            plan, error = self._search(gear, network, kept, ports)
+            inputs = GearInputs(gear, self._bench, self._loudest)
+            plan, error, _ = self._search(gear, start, inputs)
+            measured = {"precision_error": error, "precision_ranges": inputs.tried}
             cause = partial(self._cause_in_source, gear)
         else:
-            plan, error = planned(network, modes.kept_by_rule(network, request, kept), ports), None
+            plan = planned(network, modes.kept_by_rule(network, request, kept), ports)
             cause = partial(self._cause_in_rule, gear, network, plan, ports)
         reasons = network.barred | {unit.node: reason for unit, reason in plan.kept.items()}
-        in_order = filter(reasons.__contains__, model.graph.walk())
+        in_order = filter(reasons.__contains__, network.model.graph.walk())
         columns = {
             "precision": dtype_name(request.dtype),
-            "precision_error": error,
+            **measured,
             "kept_nodes": [KeptNode(label(node), node.op, reasons[node]) for node in in_order],
             **_shares(plan.model, network.dialect),
         }
@@ -96,20 +124,23 @@ class _Precision:
         own = default_tolerance(gear.standard)
         return max(own, TYPE_TOLERANCES[dtype]) if chosen is None else chosen
 
-    def _measure(self, gear: Gear, network: Network) -> Measurements:
-        inputs, tolerance = inputs_for(gear, self._bench), self._tolerance(gear, network.dtype)
-        return Measurements(self._runner, network, inputs, tolerance)
+    def _measure(self, gear: Gear, network: Network, inputs: GearInputs) -> Measurements:
+        return Measurements(self._runner, network, inputs, self._tolerance(gear, network.dtype))
 
     def _search(
-        self, gear: Gear, network: Network, kept: Kept, ports: Mapping[Slot, int]
-    ) -> tuple[Plan, float]:
+        self,
+        gear: Gear,
+        start: _Start,
+        inputs: GearInputs,
+        where: str = "in an earlier gear",
+    ) -> Outcome:
+        network, kept, ports = start
         learnt = {u: self._learnt[u.key] for u in network.units if u.key in self._learnt}
-        search = Search(network, self._measure(gear, network), ports)
-        plan, error, _ = search.run(kept, learnt)
-        for unit, reason in plan.kept.items():
+        outcome = Search(network, self._measure(gear, network, inputs), ports).run(kept, learnt)
+        for unit, reason in outcome.plan.kept.items():
             if unit not in kept and reason != ranges.NEVER_RAN:
-                self._learnt.setdefault(unit.key, f"in an earlier gear, {reason}")
-        return plan, error
+                self._learnt.setdefault(unit.key, f"{where}, {reason}")
+        return outcome
 
     def _notes(self, network: Network, plan: Plan) -> list[str]:
         notes = []
@@ -126,10 +157,14 @@ class _Precision:
     def _cause_in_rule(
         self, gear: Gear, network: Network, plan: Plan, ports: Mapping[Slot, int]
     ) -> str | None:
-        measured, narrow = self._measure(gear, network), network.dialect.runnable(plan.model)
+        inputs = GearInputs(gear, self._bench, stretches=False)
+        measured, narrow = (
+            self._measure(gear, network, inputs),
+            network.dialect.runnable(plan.model),
+        )
         if not (cause := find_cause(network, measured, narrow, plan.narrow)):
             return None
-        cured, _ = self._search(gear, network, plan.kept, ports)
+        cured = self._search(gear, _Start(network, plan.kept, ports), inputs).plan
         names = {
             label(u.node): None for u in network.units if u in cured.kept and u not in plan.kept
         }
@@ -143,7 +178,8 @@ class _Precision:
         wide = widened(narrow)
         network = Network(wide, OnnxDialect(wide, dtype), dtype)
         units = {u for u in network.units if narrow.type(u.slots[0].value).dtype in HALVES}
-        cause = find_cause(network, self._measure(gear, network), Runnable(narrow, str), units)
+        measured = self._measure(gear, network, GearInputs(gear, self._bench, stretches=False))
+        cause = find_cause(network, measured, Runnable(narrow, str), units)
         return cause and f"{cause}: export the model in float32, and use --precision"
 
 
