@@ -181,3 +181,11 @@ def test_require_fails_what_is_not_passed_or_not_static(model, tmp_path):
         refused = invoke(*words, "--require", *flags)
         assert refused.exit_code == 2
         assert clue in refused.output
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_an_unsigned_input_less_a_constant_is_verified(dtype, tmp_path):
+    text = f"g ({dtype}[1,4] x) => ({dtype}[1,4] y) {{ y = Sub(x, c) }}"
+    converted = convert(parse(text, c=np.array(3, dtype)), tmp_path).assert_passed()
+    got = run(converted.path(), {"x": np.array([[3, 4, 9, 200]], dtype)})["y"]
+    assert got.tolist() == [[0, 1, 6, 197]]

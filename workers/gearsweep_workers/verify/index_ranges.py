@@ -76,5 +76,5 @@ def _passed_on(model: Model, node: Node, position: int) -> Iterator[tuple[str, i
     elif op == "Add" or (op == "Sub" and position == 0):
         other = model.constants.get(node.inputs[1 - position])
         if other and other.dtype not in FLOATS and other.size:
-            added = other.array() * (1 if op == "Add" else -1)
-            yield node.outputs[0], int(added.max())
+            values = other.array()  # An unsigned array cannot be negated.
+            yield node.outputs[0], int(values.max()) if op == "Add" else -int(values.min())
