@@ -202,3 +202,9 @@ def test_a_ge_graph_gets_gears_from_traffic(tmp_path, out):
     sweep = gearsweep.convert(model, out, traffic=write(tmp_path / "t.csv", "x:0\n2\n5\n"))
     assert sweep.ok and shapes(sweep) == [[[2, 4]], [[5, 4]]]
     assert sweep.models["padding"][0][0]["safe"].as_py() is False
+
+
+def test_the_padding_check_can_be_declined(swept):
+    sweep = swept(ATTENTION, "n,count\n4,9\n8,1\n", check_padding=False)
+    assert shapes(sweep) == [[[1, 4, 4]], [[1, 8, 4]]]
+    assert sweep.models["padding"].to_pylist() == [None]

@@ -86,7 +86,9 @@ class ModelOptions:
     multiple_of: Annotated[
         dict[str, int], Flag("Hold a column of --traffic to multiples.", "NAME=32", multiple=True)
     ] = field(default_factory=dict)
-    check_padding: Annotated[bool, Flag("Try whether inputs can be padded to a gear.")] = False
+    check_padding: Annotated[
+        bool | None, Flag("Try whether inputs can be padded to a gear, as --traffic does.")
+    ] = None
 
     # Dims that the model fixes. An input's batch axis is 0 unless named; "none" is no axis.
     batch_axes: Annotated[

@@ -180,7 +180,7 @@ class GearLoop:
         log = StageLog(ModelResult(ModelRow(model=self._result.model.model)))
         with _gear_row(log, index) as row:
             gear = self._gear(self._asked[index], stages, row, log)
-            self._made += [gear] * (self._options.merge or self._options.check_padding)
+            self._made += [gear] * bool(self._options.merge or self._options.check_padding)
         uses, styles = self._verification.take_lessons() if self._verification else ([], {})
         return _Piece(log.result, uses + (self._goldens.uses if self._goldens else []), styles)
 

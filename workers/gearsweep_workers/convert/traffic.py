@@ -28,7 +28,7 @@ def choose_gears(
     model = source.model
     observed = Observed(options.traffic, options, {n: model.type(n) for n in model.graph.inputs})
     row.notes += observed.notes
-    options = replace(options, traffic=None, check_padding=True)
+    options = replace(options, traffic=None, check_padding=options.check_padding is not False)
     if not observed.has_dims:
         return options, []
 
