@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from gearsweep.common.display import counted, printable
 from gearsweep_workers.contract.job import Report
-from gearsweep_workers.contract.options import PASSED_OVER, UNUSED_DATA
+from gearsweep_workers.contract.options import MIXES_SAMPLES, PASSED_OVER, UNUSED_DATA
 from gearsweep_workers.contract.rows import Status, Verdict
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from gearsweep.results.tables import Sweep
 
 _MOST_CAUSES = 5
-_MIXES_SAMPLES = "the source mixes or drops samples"
 
 
 class Progress:
@@ -78,7 +77,7 @@ class Progress:
             lines += _causes(sweep)
         lines += _unproved(sweep)
         lines += _notes(stored["gears"], PASSED_OVER) + _notes(stored["models"], UNUSED_DATA)
-        lines += _notes(stored["gears"], _MIXES_SAMPLES)
+        lines += _notes(stored["gears"], MIXES_SAMPLES)
         lines += _unsafe_padding(sweep)
         if kept := sum(map(bool, stored["models"].values("last_good_path"))):
             lines.append(

@@ -19,6 +19,7 @@ OPSETS = range(11, 30)
 
 PASSED_OVER = "io_layout passed over an input that is not known to be an image"
 UNUSED_DATA = "data was not used"
+MIXES_SAMPLES = "the source mixes or drops samples"
 """How the notes start that a sweep's summary repeats."""
 
 

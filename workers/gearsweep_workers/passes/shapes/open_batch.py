@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gearsweep_workers.contract.errors import InvalidGear, Unsupported
+from gearsweep_workers.contract.options import MIXES_SAMPLES
 from gearsweep_workers.ir.dtypes import Dim, InputShapes, Shape, shape_text
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.passes.gear import Batching, Gear
@@ -64,7 +65,7 @@ class OpenBatch:
                     return mended
                 raise self._two_readings(gear, batch, size)
         if finding := self._first_mixing(gear.standard, batch):
-            notes.append(f"the source mixes or drops samples, and so does this gear: {finding}")
+            notes.append(f"{MIXES_SAMPLES}, and so does this gear: {finding}")
         return replace(gear, notes=gear.notes + notes)
 
     # Which dims are the batch.
