@@ -115,6 +115,10 @@ SETTLED = {
     "groups of four": lambda n: n.folded(-1, 4),
     "five groups": lambda n: n.folded(-1, n.w // 5),
     "a horizon of half": lambda n: n.op("Tile", n.mean("x"), [1, 1, 1, n.w // 2]),
+    "boxes in pixels": lambda n: n.op(
+        "Mul", n.mean("x"), np.reshape([n.w, n.h, n.w, n.h], (4, 1, 1)).astype(float)
+    ),
+    "a ratio to 160": lambda n: n.op("Mul", n.mean("x"), n.w * n.h / 160),
     "a fill of one over the size": lambda n: n.op("Add", "x", np.full(n.w, 1 / n.w)),
 }
 
@@ -136,6 +140,16 @@ OTHERS = {
     "halves of the top share": lambda n: n.cut(0, n.w // 10, of=n.top(n.w // 5)),
     "a fixed grid of half the size": lambda n: n.op(
         "GridSample", "x", np.linspace(-1, 1, n.w // 2 * 6).reshape(1, 3, -1, 2)
+    ),
+    "a horizon of a third": lambda n: n.op("Expand", n.mean("x"), [1, 4, n.h, n.w // 3]),
+    "a Softmax scaled back": lambda n: n.op("Mul", n.op("Softmax", "x"), 0.37 * n.w),
+    "a unit vector scaled back": lambda n: n.op(
+        "Mul", n.op("Div", "x", n.op("ReduceL2", "x", [3])), math.sqrt(n.w / 3)
+    ),
+    "four samples": lambda n: n.op("Conv", "x", n.weight(4, 4, 1, 1), strides=[1, n.w // 4]),
+    "the first tenth by index": lambda n: n.op("Gather", "x", np.arange(n.w // 10), axis=3),
+    "normalised in twenty strips": lambda n: n.op(
+        "Reshape", n.op("Softmax", n.op("Reshape", "x", [1, 4, 20, -1])), [1, 4, n.h, n.w]
     ),
     "a quarter of the width": lambda n: n.op("Mul", "x", n.w / 4),
 }

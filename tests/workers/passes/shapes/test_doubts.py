@@ -104,7 +104,7 @@ def test_a_golden_result_that_says_nothing_settles_nothing(tmp_path):
         return n.op("Mul", OTHERS["repeated up to sixty"](n), 0.0)
 
     [error] = made(dead, tmp_path, (20, 10), data=golden(tmp_path, dead, (20, 19)))
-    assert "repeats axis 3" in error
+    assert "Tile" in error and "any other size" in error
 
 
 @pytest.mark.parametrize("word", [False, True])

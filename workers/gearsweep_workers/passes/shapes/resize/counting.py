@@ -28,6 +28,8 @@ class Counting:
         self._axes: dict[str, Axes] = {}
         self._weighted: set[str] = set()
         """What a Softmax gave or has weighted, whose sum is a mean already."""
+        self._shares: dict[str, Axes] = {}
+        """What a Softmax gave along such an axis, which shrinks as it grows."""
 
     def add_positions(self, name: str, axes: Axes) -> None:
         self._axes[name] = axes
@@ -38,11 +40,22 @@ class Counting:
         found = dict.fromkeys(size.found for name in names for size in self._axes.get(name, ()))
         return list(found)[-_MOST_AXES:]
 
+    def meets_numbers(self, node: Node) -> Axes:
+        """Return the axes from which a node's numbers may have been worked out."""
+        if node.op == "Concat":
+            return ()
+        return [*self.read_by(node), *(s for n in node.inputs for s in self._shares.get(n, ()))]
+
     def follow(self, node: Node) -> None:
         tracer, op, output = self._tracer, node.op, node.outputs[-1]
         is_weighted = not self._weighted.isdisjoint(node.inputs)
         if op == "Softmax" or (is_weighted and op in _MOVES | {"Mul"}):
             self._weighted.add(output)
+        if op == "Softmax" and (axes := tracer.axes.get(output)):
+            size = axes[node.attrs.get("axis", -1)]
+            self._shares[output] = [size] * size.moves
+        elif op in _MOVES:
+            self._shares[output] = self._shares.get(node.input(0), ())
         own: Axes = ()
         if op == "Range":
             own = tracer.axes.get(output, ())
@@ -57,8 +70,7 @@ class Counting:
         tracer = self._tracer
         if tracer.type(node.outputs[0]).dtype == DType.BOOL:
             return False
-        if node.op == "Div" and (
-            self._axes.get(node.inputs[1]) or node.inputs[1] in tracer.elements
-        ):
+        counts = (self._axes.get(name) or name in tracer.elements for name in node.inputs)
+        if node.op == "Div" and all(counts):
             return False  # A ratio of two counts.
         return node.op in _MOVES | _ARITHMETIC or (node.op in _PRODUCTS and is_weighted)

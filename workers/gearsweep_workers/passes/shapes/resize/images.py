@@ -64,7 +64,10 @@ def window(tracer: SizeTracer, node: Node) -> Axes:
         axes.append(size if each.keeps_size else tracer.inferred(node, 2 + at, size))
         if node.op in POOLS:
             _doubt_pool(tracer, node, windows, each, axes[-1])
-        elif each.is_whole or each.width > max(_WIDEST_USUAL_KERNEL, size.old // 2 - 1):
+        elif each.stride > max(each.width, 2) and node.op != "ConvTranspose":
+            skips = f"{node} skips positions, with a stride of {each.stride} on {size.old}"
+            tracer.doubt_if_moved([size], skips, count=each.stride)
+        elif each.is_whole or each.width == size.old > _WIDEST_USUAL_KERNEL:
             tracer.doubt_if_moved([size], f"{node} has a kernel of {each.width} on {size.old}")
         if not each.is_padded:
             used = (each.width - 1) * dilations[at]
@@ -129,8 +132,11 @@ def _doubt_pool(
         or all(w.width == 1 == w.stride for w in windows)
     ):
         doubt()
-    elif node.op != "MaxPool" and stride == 2 and steps in _USUAL_ADAPTIVE_SIZES and not is_padded:
-        tracer.pooled[result] = doubt
+    elif stride == 2 and steps in _USUAL_ADAPTIVE_SIZES and not is_padded:
+        if node.op != "MaxPool":
+            tracer.pooled[result] = doubt
+        elif width == 2 and node.outputs[0] in tracer.source.graph.outputs:
+            doubt()
 
 
 def _padded_to_fit(node: Node, window: _Window, pads: Sequence[int]) -> str | None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -43,6 +44,7 @@ _IF_LONG: Mapping[str, _Form] = {
 _SHORTEST_LONG = 8
 _SMALLEST_TELLING = 5
 _EVERYDAY = (1, 2, math.sqrt(2))
+_LARGEST_USUAL_SIZE = 2048
 _LARGEST_EPSILON = 1e-3
 _SMALLEST_MASK = 1e4
 _FARTHEST_SOFTMAX = 10
@@ -60,7 +62,9 @@ class Numbers:
         for node in nodes:
             for name in node.inputs:
                 self._readers[name].append(node)
-        tensors = (axes for name, axes in tracer.axes.items() if name in tracer.from_data)
+        tensors = dict.fromkeys(
+            tuple(axes) for n, axes in tracer.axes.items() if n in tracer.from_data
+        )
         sizes = (s for axes in tensors for s in _changed(axes) if s.old >= _SMALLEST_TELLING)
         self._anywhere = list({tracer.describe(size): size for size in sizes}.values())
 
@@ -72,14 +76,15 @@ class Numbers:
         if tensor.dtype not in FLOATS | INTEGERS or tensor.data is None:
             return None
         values, is_doubted = tensor.tolist(), False
+        period = 2 if values == values[:2] * (len(values) // 2) else len(values)  # [w, h, w, h]
         for at, value in enumerate(values):
             number = _Number(abs(float(value)), tensor.dtype)
             if not 0 < number.value < math.inf:
                 continue
             with np.errstate(all="ignore"):
-                likely, others = self._readings(node, number, counted)
+                likely, others = self._readings(node, number, counted, is_alone=period <= 2)
             if likely or others:
-                place = f"{name!r}" if len(values) == 1 else f"{name!r}[{at}]"
+                place = f"{name!r}" if len(values) == 1 else f"{name!r}[{at % period}]"
                 new = self._tracer.readings.choose(
                     f"{node} reads {place} = {value:g}, which may stand for a size",
                     number.without_noise(likely | {STAYS: number.value} | others),
@@ -89,7 +94,7 @@ class Numbers:
         return Tensor.of(np.reshape(values, tensor.shape), tensor.dtype) if is_doubted else None
 
     def _readings(
-        self, node: Node, number: "_Number", counted: Axes
+        self, node: Node, number: "_Number", counted: Axes, *, is_alone: bool
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Return the readings that are likelier than that it stays, and those that are not."""
         tracer, output = self._tracer, node.outputs[0]
@@ -103,8 +108,9 @@ class Numbers:
         if number.whole >= _SMALLEST_TELLING or number.value % 1:
             others |= self._among(number, self._anywhere, _ANYWHERE)
         likely = self._among(number, counts_along, _PLAIN)
-        if not (likely or number.is_(2)):
+        if not (self._among(number, nearby, _PLAIN) or number.is_(2)):
             related = counts_along or [size for size in long if number.is_in_ratio(size.old)]
+            related += [size for size in self._anywhere if is_alone and number.rescales(size.old)]
             others |= dict(self._shares(number, related))
         return likely, others
 
@@ -122,8 +128,7 @@ class Numbers:
         for size in sizes:
             name, growth = self._tracer.describe(size), np.float64(size.now) / size.old
             if number.value % 1 == 0 and number.value < size.old:
-                for reading, count in counts(int(number.value), size.old, size.now).items():
-                    yield reading.replace("the size", name), count
+                yield from counts(int(number.value), size.old, size.now, name).items()
             if not number.is_an_integer or number.value >= size.old:
                 yield f"grows with {name}", number.value * growth
                 yield f"shrinks as {name} grows", number.value / growth
@@ -224,6 +229,18 @@ class _Number:
         is_a_part = self.value > 2 and self.value % 1 == 0 and size % self.value == 0
         return is_a_part or self.is_(round(self.whole / size) * size)
 
+    def rescales(self, size: int) -> bool:
+        """Say whether it is the ratio of a size to a usual one, as in w/100 or 640/w."""
+        if self.is_(float(f"{self.value:.0e}")) or self.is_(2.0 ** round(math.log2(self.value))):
+            return False  # As 0.2 or 1/8, it would be such a ratio for most sizes.
+        usual = (round(size * self.value), round(size / self.value))
+        return any(
+            0 < each <= _LARGEST_USUAL_SIZE
+            and 0 in (each % 10, each % 32)
+            and self.is_(each / size)
+            for each in usual
+        )
+
     def scales(self, axes: Axes) -> bool:
         """Say whether it is attention's scale, or half of it, for an axis that stays."""
         stay = [size.old for size in axes if size.old > 1 and not size.moves]
@@ -231,12 +248,11 @@ class _Number:
 
 
 def _changed(axes: Axes) -> Iterator[Size]:
-    """Yield the sizes that change among some axes: each, its atoms, and their product."""
-    moving = [size for size in axes if size.moves]
-    yield from moving
-    yield from (atom for size in moving for atom in size.atoms() if atom.moves)
-    roots = {size.found.root for size in moving}
-    if len(moving) > 1:
-        yield product(moving)
-    if moving and None not in roots:  # The area, where only the width changes.
-        yield product(size for size in axes if size.found.root and size.old > 1)
+    """Yield the sizes that change among some axes: each, its atoms, and areas and volumes, of
+    which only one side need change."""
+    sides = [
+        size for size in axes if size.old > 1 and (size.moves or any(a.root for a in size.atoms()))
+    ]
+    areas = (product(some) for count in (2, 3) for some in combinations(sides, count))
+    atoms = (atom for size in sides for atom in size.atoms())
+    return (size for size in (*sides, *atoms, *areas) if size.moves)

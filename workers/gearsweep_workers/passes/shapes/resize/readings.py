@@ -71,7 +71,7 @@ def named(*readings: str) -> dict[str, str]:
 
 
 @lru_cache(1024)
-def counts(count: int, old: int, new: int) -> Mapping[str, int]:
+def counts(count: int, old: int, new: int, name: str = "the size") -> Mapping[str, int]:
     """Return what a count of positions may become when its axis goes from `old` to `new`."""
     values = {STAYS: count}
     if count <= 1 or old <= 0:
@@ -83,11 +83,11 @@ def counts(count: int, old: int, new: int) -> Mapping[str, int]:
         if rounded(share * old) == count
     ]
     for share, how in usual or product([Fraction(count, old)], _ROUNDINGS):
-        values[f"is {share} of the size, {how}"] = _ROUNDINGS[how](share * new)
+        values[f"is {share} of {name}, {how}"] = _ROUNDINGS[how](share * new)
     if count == math.isqrt(old):
-        values["is the root of the size"] = math.isqrt(new)
+        values[f"is the root of {name}"] = math.isqrt(new)
     if old > 1 and new and count % (unit := math.ceil(math.log(old))) == 0:  # As in Informer.
-        values["grows with the logarithm of the size"] = count // unit * math.ceil(math.log(new))
+        values[f"grows with the logarithm of {name}"] = count // unit * math.ceil(math.log(new))
     if count <= old:
-        values[f"is the size less {old - count}"] = max(new - old + count, 0)
+        values[f"is {name} less {old - count}"] = max(new - old + count, 0)
     return values

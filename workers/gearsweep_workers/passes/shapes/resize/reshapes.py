@@ -7,8 +7,14 @@ from collections.abc import Sequence
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Tensor
+from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size, product
-from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
+from gearsweep_workers.passes.shapes.resize.tracer import (
+    LONGEST_PLAIN_COUNT,
+    MEND,
+    Axes,
+    SizeTracer,
+)
 
 _BOUNDS = "start", "limit", "delta"
 _USUAL_RATIOS = 1, 1 / 2, 1 / 4, 2, 4
@@ -117,8 +123,18 @@ def _count(tracer: SizeTracer, node: Node, at: int, old: int, live: Size | None)
     """Return how often a node repeats something, which is for the readers to say."""
     if live and live.old == old:
         return live
-    size = Size.free(old)
-    tracer.doubt_if_alike(size, f"{node} makes axis {at}", _USUAL_RATIOS)
+    size, finding = Size.free(old), f"{node} makes axis {at}"
+    if node.inputs[0] not in tracer.from_data or old <= LONGEST_PLAIN_COUNT:
+        tracer.doubt_if_alike(size, finding, _USUAL_RATIOS)
+        return size
+
+    def values() -> dict[str, int]:
+        found = {STAYS: old}
+        for other in tracer.changed_sizes() if size.is_open else ():
+            found |= counts(old, other.old, other.now, tracer.describe(other))
+        return found
+
+    tracer.guess_last(size, f"{finding} of {old}, which may follow a size", values)
     return size
 
 
@@ -147,9 +163,9 @@ def expand(tracer: SizeTracer, node: Node) -> Axes:
 
 def _counts(tracer: SizeTracer, node: Node, name: str) -> Axes:
     live, listed = tracer.live(node, name), tracer.argument(node, name) or ()
-    counts = [_count(tracer, node, at, old, live.get(at)) for at, old in enumerate(listed)]
-    tracer.set_argument(node, name, lambda _: [size.now for size in counts])
-    return counts
+    sizes = [_count(tracer, node, at, old, live.get(at)) for at, old in enumerate(listed)]
+    tracer.set_argument(node, name, lambda _: [size.now for size in sizes])
+    return sizes
 
 
 def tile(tracer: SizeTracer, node: Node) -> Axes:

@@ -9,7 +9,7 @@ from gearsweep_workers.ops.operators import POOLS, RECURRENT, REDUCTIONS, RESHAP
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.passes.shapes.rebatch import axes as batch_axes
 from gearsweep_workers.passes.shapes.rebatch.other_domains import RUNTIME_AXES
-from gearsweep_workers.passes.shapes.resize import cuts, images, reshapes
+from gearsweep_workers.passes.shapes.resize import cuts, images, pads, reshapes
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import Size
 from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeRule, SizeTracer
@@ -19,6 +19,9 @@ ELEMENTWISE = frozenset(
 ) | {"Clip"}
 KEEP_VALUES = ELEMENTWISE | RESHAPES | family("CastLike Expand Gather Slice Tile Transpose")
 """A sum or a ranking is still one after these."""
+ONE_DATA_INPUT = REDUCTIONS | family(
+    "CastLike Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze Upsample"
+)
 
 
 def _elementwise(tracer: SizeTracer, node: Node) -> Axes:
@@ -104,7 +107,7 @@ def _top_k(tracer: SizeTracer, node: Node) -> Axes:
         found = counts(count, size.old, size.now) if size.moves else {}
         if count == size.old:  # A sort.
             found = {"is the whole axis": size.now, STAYS: count}
-        return {reading: min(each, size.now) for reading, each in found.items()}
+        return {reading: min(max(each, 1), size.now) for reading, each in found.items()}
 
     if not tracer.input_named(node, "K"):  # It is an attribute before opset 10.
         tracer.doubt_if_moved([size] * (count > 1), finding, count=count)
@@ -245,7 +248,7 @@ RULES: dict[str, SizeRule] = table(
     ("Gemm", _gemm),
     ("GridSample", images.grid_sample),
     ("OneHot", _one_hot),
-    ("Pad", cuts.pad),
+    ("Pad", pads.pad),
     ("Range", reshapes.range_),
     ("Slice", cuts.slice_),
     ("Split", cuts.split),

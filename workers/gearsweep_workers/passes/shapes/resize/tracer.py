@@ -20,7 +20,7 @@ Axes = Sequence[Size]
 SizeRule = Callable[["SizeTracer", Node], Axes]
 """Relates the axes of a node's inputs, and returns those of its first output."""
 Step = Callable[[], object]
-_LONGEST_PLAIN_COUNT = 2
+LONGEST_PLAIN_COUNT = 2
 MEND = "export the model at that size, or with the dim open"
 
 
@@ -54,7 +54,7 @@ class SizeTracer(Builder):
         self.guesses: list[Step] = []
         self.edits: list[Step] = []
         self.rewritten: dict[Node, Node] = {}
-        self.changes: list[str] = []
+        self.changes: list[tuple[Node, str]] = []
 
     # The source at its own sizes.
 
@@ -209,13 +209,13 @@ class SizeTracer(Builder):
     def set_attribute(self, node: Node, name: str, value: Any, change: str) -> None:
         latest = self.rewritten.get(node, node)
         self.rewritten[node] = latest.replace(attrs={**latest.attrs, name: value})
-        self.changes.append(f"{node}: {change}")
+        self.changes.append((node, change))
 
     def set_input(self, node: Node, positions: Sequence[int], tensor: Tensor, change: str) -> None:
         latest, constant = self.rewritten.get(node, node), self.constant(tensor)
         inputs = (constant if at in positions else name for at, name in enumerate(latest.inputs))
         self.rewritten[node] = latest.replace(tuple(inputs))
-        self.changes.append(f"{node}: {change}")
+        self.changes.append((node, change))
 
     def guess(self, size: Size, finding: str, values: Callable[[], Mapping[str, int]]) -> None:
         """Give a size one of some readings, unless its readers decide it."""
@@ -225,6 +225,9 @@ class SizeTracer(Builder):
                 self.solver.assign(size, self.readings.choose(finding, found), finding)
 
         self.guesses.append(guess)
+
+    def guess_last(self, size: Size, finding: str, values: Callable[[], Mapping[str, int]]) -> None:
+        self.guesses.append(lambda: self.guess(size, finding, values))
 
     def doubt_if_alike(self, size: Size, finding: str, ratios: Sequence[float] = (1,)) -> None:
         """Doubt a size that nothing ties to the inputs, if one that changes is just as long, or
@@ -243,9 +246,9 @@ class SizeTracer(Builder):
             if len(values()) > 1 and finding not in self.readings.doubts:
                 self.readings.doubt(finding)
 
-        if size.old > _LONGEST_PLAIN_COUNT and size.is_free:
-            self.guesses.append(lambda: self.guess(size, finding, values))  # After all others.
-        if size.old > _LONGEST_PLAIN_COUNT:
+        if size.old > LONGEST_PLAIN_COUNT and size.is_free:
+            self.guess_last(size, finding, values)
+        if size.old > LONGEST_PLAIN_COUNT:
             self.edits.append(edit)
 
     def doubt_if_moved(self, sizes: Axes, finding: str, *readings: str, count: int = 0) -> None:

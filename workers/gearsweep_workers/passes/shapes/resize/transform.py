@@ -1,34 +1,31 @@
 """From a model that fixes its inputs' sizes to one whose constants hold for other sizes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from gearsweep_workers.contract.errors import InvalidGear, Unsupported
-from gearsweep_workers.ir.dtypes import DType, InputShapes, Shape, Type, shape_text
+from gearsweep_workers.ir.dtypes import InputShapes, Shape, Type, shape_text
 from gearsweep_workers.ir.graph import Graph, Model, Node
-from gearsweep_workers.ir.tensors import Array, Tensor
+from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops import operators
-from gearsweep_workers.passes.shapes.resize import positions, shape_arithmetic
-from gearsweep_workers.passes.shapes.resize.counting import Counting
-from gearsweep_workers.passes.shapes.resize.numbers import MOST_NUMBERS, Numbers
+from gearsweep_workers.passes.shapes.resize import shape_arithmetic
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, Readings, named
-from gearsweep_workers.passes.shapes.resize.rules import ELEMENTWISE, KEEP_VALUES, RULES
+from gearsweep_workers.passes.shapes.resize.rules import (
+    KEEP_VALUES,
+    ONE_DATA_INPUT,
+    RULES,
+)
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
+from gearsweep_workers.passes.shapes.resize.values import rewrite_values
 from gearsweep_workers.specialise.specialiser import Specialiser
 
 _SIZE_ARGUMENTS = operators.family("ConstantOfShape Range")
-_ONE_DATA_INPUT = operators.REDUCTIONS | operators.family(
-    "CastLike Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze Upsample"
-)
 _TO_A_SIZE = operators.family("AffineGrid CenterCropPad Col2Im MaxUnpool")
-_NUMBER_ATTRIBUTES = {"Clip": ("min", "max"), "ConstantOfShape": ("value",), "Gemm": ("alpha",)}
-_RUNS_UNCHANGED = "the model would also run at the new sizes with no constant rewritten"
-_EITHER_WAY = named("is rewritten", STAYS)
+_EITHER_WAY = named("follows the size", STAYS)
 _MOST_REDUCED = 8
-_MAX_TABLE_ELEMENTS = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -55,9 +52,6 @@ class Resized:
 def resize(old: Specialiser, shapes: InputShapes, readings: Readings) -> Resized:
     """Rewrite the source of a specialiser that has run at the source's own sizes."""
     tracer, source = SizeTracer(old, readings), old.source
-    if readings.take(_RUNS_UNCHANGED, _EITHER_WAY) == STAYS:
-        readings.choose(_RUNS_UNCHANGED, _EITHER_WAY)
-        return Resized(source, [], {}, {})
     for name in source.graph.inputs:
         tracer.axes[name] = list(_input_axes(tracer, name, shapes[name] or ()))
         tracer.from_data.add(name)
@@ -69,33 +63,58 @@ def resize(old: Specialiser, shapes: InputShapes, readings: Readings) -> Resized
     _decide(tracer)
     for edit in tracer.edits:
         edit()
-    _rewrite_values(tracer, [node for node in nodes if not data.isdisjoint(node.outputs)])
-    if tracer.rewritten and not readings.doubts and _runs_unchanged(tracer, shapes):
-        readings.choose(_RUNS_UNCHANGED, _EITHER_WAY)
-    constants = source.constants | tracer.constants
-    model = replace(source, graph=_edited(source.graph, tracer.rewritten), constants=constants)
+    rewrite_values(tracer, [node for node in nodes if not data.isdisjoint(node.outputs)])
     traced = {
         name: tuple(size.now for size in axes)
         for name, axes in tracer.axes.items()
         if all(size.old != UNKNOWN_SIZE for size in axes)
     }
-    return Resized(model, tracer.changes, tracer.rewritten, traced)
+    rewritten = tracer.rewritten
+    for finding, alike in _alike_rewrites(tracer).items():
+        without = {old: new for old, new in rewritten.items() if old not in alike}
+        stays = readings.take(finding, _EITHER_WAY) == STAYS
+        if stays or (_may_stay(tracer, alike) and _runs(tracer, without, shapes)):
+            readings.choose(finding, _EITHER_WAY)
+        if stays:
+            rewritten, traced = without, {}
+    changes = [f"{node}: {change}" for node, change in tracer.changes if node in rewritten]
+    return Resized(_model(tracer, rewritten), changes, rewritten, traced)
 
 
-def _runs_unchanged(tracer: SizeTracer, shapes: InputShapes) -> bool:
-    """The 8 in a Reshape to [8,-1] need not be the axis of 8 that it met in the export."""
+def _alike_rewrites(tracer: SizeTracer) -> dict[str, list[Node]]:
+    """Group the nodes that might run without their rewriting, by a finding for each group."""
+    groups = defaultdict(list)
     for node in tracer.rewritten:
-        if node.op == "Reshape":
-            target, axes = tracer.argument(node, "shape") or (), tracer.axes[node.outputs[0]]
-            if sum(dim > 0 and size.moves for dim, size in zip(target, axes, strict=True)) > 1:
-                return False  # It would run by chance, on an image of just as many cells.
-        elif node.op != "Gather":
-            return False
+        if node.op == "Reshape" and -1 in (target := tracer.argument(node, "shape") or ()):
+            groups[f"a Reshape to {target}"].append(node)
+        elif node.op == "Gather" and (count := math.prod(tracer.dims(node.inputs[1]))) > 1:
+            groups[f"a Gather of {count} positions"].append(node)
+    return {f"{kind} also runs unchanged, as {same[0]} does": same for kind, same in groups.items()}
+
+
+def _may_stay(tracer: SizeTracer, alike: Sequence[Node]) -> bool:
+    """A Reshape to [8,-1] may cut 8 strips, whatever the height that was 8 in the export. Any
+    other would scramble the data, and run only because a later one is rewritten."""
+    if (node := alike[0]).op != "Reshape":
+        return True
+    target = tracer.argument(node, "shape") or []
+    pairs = enumerate(zip(target, tracer.axes[node.outputs[0]], strict=True))
+    moved = [at for at, (dim, size) in pairs if dim > 0 and size.moves]
+    cuts_strips = moved == [len(target) - 2] and target[-1] == -1
+    return cuts_strips or (len(moved) == 1 and len(alike) == len(tracer.rewritten))
+
+
+def _runs(tracer: SizeTracer, rewritten: Mapping[Node, Node], shapes: InputShapes) -> bool:
     try:
-        Specialiser(tracer.source, tracer.old.memo).specialise(shapes)
+        Specialiser(_model(tracer, rewritten), tracer.old.memo).specialise(shapes)
     except (InvalidGear, Unsupported):
         return False
     return True
+
+
+def _model(tracer: SizeTracer, rewritten: Mapping[Node, Node]) -> Model:
+    source, constants = tracer.source, tracer.source.constants | tracer.constants
+    return replace(source, graph=_edited(source.graph, rewritten), constants=constants)
 
 
 def _input_axes(tracer: SizeTracer, name: str, asked: Shape) -> Iterator[Size]:
@@ -135,7 +154,7 @@ def _read_as_data(nodes: list[Node], outputs: tuple[str, ...]) -> set[str]:
         if node.op in ("Shape", "Size"):
             data.update(node.inputs)
         elif not data.isdisjoint(node.outputs) and node.op not in _SIZE_ARGUMENTS:
-            data.update(node.inputs[:1] if node.op in _ONE_DATA_INPUT else node.reads())
+            data.update(node.inputs[:1] if node.op in ONE_DATA_INPUT else node.reads())
     return data - {""}
 
 
@@ -211,82 +230,6 @@ def _is_irregular(tensor: Tensor, axis: int) -> bool:
     array = tensor.array()
     varies = (array != array.take([0], axis)).any()
     return bool(varies and array.dtype.kind == "f" and (array.clip(-1e4, 1e4) % 0.5).any())
-
-
-def _rewrite_values(tracer: SizeTracer, nodes: Sequence[Node]) -> None:
-    numbers, counting = Numbers(tracer, nodes), Counting(tracer)
-    for node, name, axes in tracer.tables:
-        if any(size.moves for size in axes):
-            _regenerate(tracer, numbers, counting, (node, name, axes))
-    for node in nodes:
-        if not _read_numbers(tracer, numbers, node, counting.read_by(node)):
-            counting.follow(node)  # Past a number that may be its size, it is in doubt already.
-
-
-def _regenerate(
-    tracer: SizeTracer, numbers: Numbers, counting: Counting, table: tuple[Node, str, Axes]
-) -> None:
-    node, name, axes = table
-    tensor, shape = tracer.tensor(name), tuple(size.now for size in axes)
-    was = f"{name!r} {shape_text(tracer.type(name).shape)}"
-    if Tensor(0, shape, None).size > _MAX_TABLE_ELEMENTS:
-        raise InvalidGear(f"{node} reads {was}, which would grow to {shape_text(shape)}")
-    finding = f"{node} reads {was}, which has values for each position"
-    array = tensor.array() if tensor and tensor.data is not None else None
-    made, how = None if array is None else positions.regenerated(array, axes), "rebuilt as"
-    if made is None and array is not None and (cuts := positions.shortened(array, axes)):
-        made, how = cuts[tracer.readings.choose(finding, named(*cuts))], "cut to"
-    if made is None or array is None or not tensor:
-        raise Unsupported(f"{finding}, and no rule gives them for {shape_text(shape)}: {MEND}")
-    if how == "rebuilt as" and _counts_positions(array, axes):
-        counting.add_positions(name, [size for size in axes if size.found.root or size.moves])
-    elif how == "rebuilt as":  # A fill, a mask or strides: a few numbers like any others.
-        levels = np.unique(array)
-        by_level = [size for size in axes if size.found.is_sum]
-        few = Tensor.of(levels[:MOST_NUMBERS], tensor.dtype)
-        if len(levels) == few.size and (read := numbers.read(node, name, few, by_level)):
-            made = read.array()[np.searchsorted(levels, made)]
-    places = [at for at, each in enumerate(node.inputs) if each == name]
-    change = f"{was} was {how} {shape_text(shape)}"
-    tracer.set_input(node, places, Tensor.of(made, tensor.dtype), change)
-
-
-def _counts_positions(array: Array, axes: Axes) -> bool:
-    """Say whether a rebuilt constant has a value for each position, and not for each level."""
-    atoms = [atom.old for size in axes for atom in size.atoms() if atom.moves]
-    return len(np.unique(array)) >= max(atoms)
-
-
-def _read_numbers(tracer: SizeTracer, numbers: Numbers, node: Node, counted: Axes) -> bool:
-    """Take a reading of each of a node's numbers, and say whether any may be a size."""
-    is_doubted = False
-    for name, tensor in _numbers_of(tracer, node):
-        if (new := numbers.read(node, name, tensor, counted)) is None:
-            continue
-        is_doubted, change = True, f"{name!r} = {tensor.tolist()} became {new.tolist()}"
-        if new.tolist() == tensor.tolist():
-            continue
-        if name in node.inputs:
-            places = [at for at, each in enumerate(node.inputs) if each == name]
-            tracer.set_input(node, places, new, change)
-        else:
-            tracer.set_attribute(node, name, new if name == "value" else new.tolist()[0], change)
-    return is_doubted
-
-
-def _numbers_of(tracer: SizeTracer, node: Node) -> Iterator[tuple[str, Tensor]]:
-    for name in _NUMBER_ATTRIBUTES.get(node.op, ()):
-        if (value := node.attrs.get(name)) is not None:
-            yield name, value if isinstance(value, Tensor) else Tensor.of(value, DType.FLOAT)
-    is_arithmetic = node.qualified_op in ELEMENTWISE or node.op in ("Concat", "Expand", "Tile")
-    if not is_arithmetic or node.outputs[0] in tracer.elements or node.op in operators.UNARY:
-        return  # The reader of a unary operator sees its result.
-    latest = tracer.rewritten.get(node, node)
-    for name in node.inputs[: 1 if node.op in _ONE_DATA_INPUT else None]:
-        tensor = tracer.tensor(name)
-        is_computed = name in tracer.elements or any(s.moves for s in tracer.axes.get(name, ()))
-        if tensor and not is_computed and name in latest.inputs and tensor.size <= MOST_NUMBERS:
-            yield name, tensor
 
 
 def _doubt_loose_ends(tracer: SizeTracer) -> None:

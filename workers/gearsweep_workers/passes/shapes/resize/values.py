@@ -1,0 +1,99 @@
+"""Rewriting the constants that nodes compute with, once all sizes are known."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gearsweep_workers.contract.errors import InvalidGear, Unsupported
+from gearsweep_workers.ir.dtypes import DType, shape_text
+from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ir.tensors import Array, Tensor
+from gearsweep_workers.ops import operators
+from gearsweep_workers.passes.shapes.resize import positions
+from gearsweep_workers.passes.shapes.resize.counting import Counting
+from gearsweep_workers.passes.shapes.resize.numbers import MOST_NUMBERS, Numbers
+from gearsweep_workers.passes.shapes.resize.readings import named
+from gearsweep_workers.passes.shapes.resize.rules import (
+    ELEMENTWISE,
+    ONE_DATA_INPUT,
+)
+from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
+
+_NUMBER_ATTRIBUTES = {"Clip": ("min", "max"), "ConstantOfShape": ("value",), "Gemm": ("alpha",)}
+_MAX_TABLE_ELEMENTS = 1 << 28
+
+
+def rewrite_values(tracer: SizeTracer, nodes: Sequence[Node]) -> None:
+    numbers, counting = Numbers(tracer, nodes), Counting(tracer)
+    for node, name, axes in tracer.tables:
+        if any(size.moves for size in axes):
+            _regenerate(tracer, numbers, counting, (node, name, axes))
+    for node in nodes:
+        if not _read_numbers(tracer, numbers, node, counting.meets_numbers(node)):
+            counting.follow(node)  # Past a number that may be its size, it is in doubt already.
+
+
+def _regenerate(
+    tracer: SizeTracer, numbers: Numbers, counting: Counting, table: tuple[Node, str, Axes]
+) -> None:
+    node, name, axes = table
+    tensor, shape = tracer.tensor(name), tuple(size.now for size in axes)
+    was = f"{name!r} {shape_text(tracer.type(name).shape)}"
+    if Tensor(0, shape, None).size > _MAX_TABLE_ELEMENTS:
+        raise InvalidGear(f"{node} reads {was}, which would grow to {shape_text(shape)}")
+    finding = f"{node} reads {was}, which has values for each position"
+    array = tensor.array() if tensor and tensor.data is not None else None
+    made, how = None if array is None else positions.regenerated(array, axes), "rebuilt as"
+    if made is None and array is not None and (cuts := positions.shortened(array, axes)):
+        made, how = cuts[tracer.readings.choose(finding, named(*cuts))], "cut to"
+    if made is None or array is None or not tensor:
+        raise Unsupported(f"{finding}, and no rule gives them for {shape_text(shape)}: {MEND}")
+    if how == "rebuilt as" and _counts_positions(array, axes):
+        counting.add_positions(name, [size for size in axes if size.found.root or size.moves])
+    elif how == "rebuilt as":  # A fill, a mask or strides: a few numbers like any others.
+        levels = np.unique(array)
+        by_level = [size for size in axes if size.found.is_sum]
+        few = Tensor.of(levels[:MOST_NUMBERS], tensor.dtype)
+        if len(levels) == few.size and (read := numbers.read(node, name, few, by_level)):
+            made = read.array()[np.searchsorted(levels, made)]
+    places = [at for at, each in enumerate(node.inputs) if each == name]
+    change = f"{was} was {how} {shape_text(shape)}"
+    tracer.set_input(node, places, Tensor.of(made, tensor.dtype), change)
+
+
+def _counts_positions(array: Array, axes: Axes) -> bool:
+    """Say whether a rebuilt constant has a value for each position, and not for each level."""
+    atoms = [atom.old for size in axes for atom in size.atoms() if atom.moves]
+    return len(np.unique(array)) >= max(atoms)
+
+
+def _read_numbers(tracer: SizeTracer, numbers: Numbers, node: Node, counted: Axes) -> bool:
+    """Take a reading of each of a node's numbers, and say whether any may be a size."""
+    is_doubted = False
+    for name, tensor in _numbers_of(tracer, node):
+        if (new := numbers.read(node, name, tensor, counted)) is None:
+            continue
+        is_doubted, change = True, f"{name!r} = {tensor.tolist()} became {new.tolist()}"
+        if new.tolist() == tensor.tolist():
+            continue
+        if name in node.inputs:
+            places = [at for at, each in enumerate(node.inputs) if each == name]
+            tracer.set_input(node, places, new, change)
+        else:
+            tracer.set_attribute(node, name, new if name == "value" else new.tolist()[0], change)
+    return is_doubted
+
+
+def _numbers_of(tracer: SizeTracer, node: Node) -> Iterator[tuple[str, Tensor]]:
+    for name in _NUMBER_ATTRIBUTES.get(node.op, ()):
+        if (value := node.attrs.get(name)) is not None:
+            yield name, value if isinstance(value, Tensor) else Tensor.of(value, DType.FLOAT)
+    is_arithmetic = node.qualified_op in ELEMENTWISE or node.op in ("Concat", "Expand", "Tile")
+    if not is_arithmetic or node.outputs[0] in tracer.elements or node.op in operators.UNARY:
+        return  # The reader of a unary operator sees its result.
+    latest = tracer.rewritten.get(node, node)
+    for name in node.inputs[: 1 if node.op in ONE_DATA_INPUT else None]:
+        tensor = tracer.tensor(name)
+        is_computed = name in tracer.elements or any(s.moves for s in tracer.axes.get(name, ()))
+        if tensor and not is_computed and name in latest.inputs and tensor.size <= MOST_NUMBERS:
+            yield name, tensor
