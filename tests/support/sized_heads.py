@@ -41,6 +41,9 @@ class Head(Sized):
     def join(self, *parts):
         return self.op("Concat", *parts, axis=3)
 
+    def state(self, length):
+        return self.weight(1, 4, 1, length).repeat(self.h, 2)
+
     def resized(self, of, height, width):
         return self.op("Resize", of, "", "", [1, 4, height, width], mode="linear")
 
@@ -151,6 +154,19 @@ OTHERS = {
     "normalised in twenty strips": lambda n: n.op(
         "Reshape", n.op("Softmax", n.op("Reshape", "x", [1, 4, 20, -1])), [1, 4, n.h, n.w]
     ),
+    "five frames backwards": lambda n: n.cut(-1, -END, -(n.w // 5)),
+    "a share inside a fixed piece": lambda n: n.cut(0, n.w // 5, of=n.join(n.state(8), "x")),
+    "the newest twenty": lambda n: n.cut(-20, of=n.join(n.state(6), "x")),
+    "a share regrouped across rows": lambda n: n.op(
+        "Reshape", n.cut(0, n.w // 10 * 3), [1, 4, -1, n.w // 10 * 2]
+    ),
+    "a share averaged by a product": lambda n: n.op(
+        "MatMul", n.cut(-(n.w // 5)), np.full((n.w // 5, 1), 5 / n.w)
+    ),
+    "a box filter": lambda n: n.op("Conv", "x", np.full((4, 4, 1, n.w // 4), 4 / n.w)),
+    "a count for each output": lambda n: n.op("Div", n.sum(), np.full((4, 1, 3), float(n.w))),
+    "a threshold in an attribute": lambda n: n.op("HardSigmoid", n.sum(), alpha=1 / n.w),
+    "padded with the size": lambda n: n.op("Pad", "x", [0, 0, 0, 1] * 2, float(n.w)),
     "a quarter of the width": lambda n: n.op("Mul", "x", n.w / 4),
 }
 

@@ -9,7 +9,7 @@ from gearsweep_workers.ops.operators import REDUCTIONS, RESHAPES, family
 from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeTracer
 
 _PRODUCTS = family("Einsum Gemm MatMul")
-_SUMS = _PRODUCTS | family("CumSum ReduceL1 ReduceL2 ReduceSum ReduceSumSquare")
+_SUMS = _PRODUCTS | {"CumSum"} | REDUCTIONS - family("ReduceMax ReduceMean ReduceMin")
 _FIND_POSITIONS = family("ArgMax ArgMin NonZero TopK")
 _MOVES = RESHAPES | family(
     "Cast CastLike Dropout Expand Gather GatherElements GatherND Identity Pad Slice Split Tile "

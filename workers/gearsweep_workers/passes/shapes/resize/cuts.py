@@ -60,13 +60,11 @@ def split(tracer: SizeTracer, node: Node) -> Axes:
     else:
         parts = [Size.fixed(old) for old in olds]
     if size.old != UNKNOWN_SIZE and not all(pieces):
-        demand = f"{node} cuts an axis into {olds[:8]}, and nothing says which pieces change"
+        why = f"cuts an axis into {olds[:8]}, and nothing says which pieces change"
         if live:
-            tracer.solver.equate(size, total(parts), demand)
-        elif size.is_open:  # The node that made it has its doubts first.
-            tracer.guesses.append(partial(tracer.solver.fix, size, demand))
+            tracer.solver.equate(size, total(parts), f"{node} {why}")
         else:
-            tracer.solver.fix(size, demand)
+            tracer.give_up(node, [size], why)
     if tracer.argument(node, "split"):
         tracer.set_argument(node, "split", lambda _: [part.now for part in parts])
     for name, part in zip(node.outputs, parts, strict=True):
@@ -83,9 +81,9 @@ def _bounds(size: Size, bound: int, step: int = 1) -> dict[str, int]:
     before, after = _terms_between(size, 0, position), _terms_between(size, position, old)
     if len(terms) > 1 and before is not None and after is not None:
         seam = -total(after).now if bound < 0 else total(before).now + bound - position
-        return {"follows a seam": seam}
-    nearest = terms[0 if bound > 0 else -1]
-    if abs(bound) == 1 < old - 1 or (abs(bound) < nearest.old and not nearest.moves):
+        is_a_sequence = not any(term.parts for term in terms)  # Which may be cut to a limit.
+        return {"follows a seam": seam} | ({STAYS: bound} if is_a_sequence else {})
+    if abs(bound) == 1 < old - 1:
         return {STAYS: bound}
     sign, count = (1, bound) if bound > 0 else (-1, -bound)
     if bound == -1:
@@ -142,7 +140,10 @@ class _Cut:
         start, end, step = self._olds
         live, is_table = [each for each in self._live if each], self._is_table
         pieces = _terms_between(size, taken.start, taken.stop) if step == 1 else None
-        may_be_a_limit = not (is_table or size.found.parts) and size.old in (-start, end)
+        is_cut_whole = not (is_table or size.found.parts) and size.old in (-start, end)
+        may_be_a_limit = is_cut_whole or any(
+            len(set(_bounds(size, bound).values())) > 1 for bound in (start, end)
+        )
         if pieces and not live and not may_be_a_limit:
             self._result = total(pieces)
         elif start == 0 and step == 1 and live and live[-1].old == old:
@@ -193,8 +194,9 @@ class _Cut:
         """Read the start, the end and the step, as far as readers that need a length allow."""
         size, (start, end, step) = self._size, self._olds
         steps = {STAYS: step}
-        if step > _WIDEST_PLAIN_STEP and size.moves:
-            steps = {each: max(new, 1) for each, new in counts(step, size.old, size.now).items()}
+        if abs(step) > _WIDEST_PLAIN_STEP and size.moves:
+            strides = counts(abs(step), size.old, size.now).items()
+            steps = {reading: max(new, 1) * step // abs(step) for reading, new in strides}
         sides = [_bounds(size, start, step), _bounds(size, end), steps]
         sides = [
             {"is computed": live.now} if live else side

@@ -67,6 +67,9 @@ def window(tracer: SizeTracer, node: Node) -> Axes:
         elif each.stride > max(each.width, 2) and node.op != "ConvTranspose":
             skips = f"{node} skips positions, with a stride of {each.stride} on {size.old}"
             tracer.doubt_if_moved([size], skips, count=each.stride)
+        elif each.width > 3 and tracer.is_a_fill(weights[0]):
+            box = f"{node} is a box filter of {each.width} on {size.old}"
+            tracer.doubt_if_moved([size], box, count=each.width // 2)
         elif each.is_whole or each.width == size.old > _WIDEST_USUAL_KERNEL:
             tracer.doubt_if_moved([size], f"{node} has a kernel of {each.width} on {size.old}")
         if not each.is_padded:

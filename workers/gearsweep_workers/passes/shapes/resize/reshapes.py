@@ -78,7 +78,7 @@ def _regrouped(
                 waiting.extendleft(reversed(_split(tracer, node, factor, dim, inferred)))
             else:
                 pair = [factor, waiting.popleft()]
-                tracer.fix(node, pair, "cuts across two axes")
+                tracer.give_up(node, pair, "cuts across two axes")
                 waiting.appendleft(Size.fixed(product(pair).old))
         axes.append(product(taken))
     return axes

@@ -19,9 +19,6 @@ ELEMENTWISE = frozenset(
 ) | {"Clip"}
 KEEP_VALUES = ELEMENTWISE | RESHAPES | family("CastLike Expand Gather Slice Tile Transpose")
 """A sum or a ranking is still one after these."""
-ONE_DATA_INPUT = REDUCTIONS | family(
-    "CastLike Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze Upsample"
-)
 
 
 def _elementwise(tracer: SizeTracer, node: Node) -> Axes:
@@ -136,7 +133,11 @@ def _contracted(
     for position, own in labels.items():
         if (name := node.inputs[position]) in weights and has_data:
             pairs = zip(own, tracer.dims(name), strict=True)
-            tracer.fix_by_weight(node, (joined[label] for label, dim in pairs if dim > 1), name)
+            met = [joined[label] for label, dim in pairs if dim > 1]
+            if tracer.is_a_fill(name):
+                tracer.give_up(node, met, f"has a value of {name!r} for each position")
+            else:
+                tracer.fix_by_weight(node, met, name)
     summed = tuple(size for label, size in joined.items() if label not in result)
     tracer.reduced[node.outputs[0]] = summed
     return [joined[label] for label in result]
@@ -210,6 +211,8 @@ def _one_hot(tracer: SizeTracer, node: Node) -> Axes:
     axes.insert(axis, depth or tracer.unchanged(node.outputs[0])[axis])
     if not depth:
         tracer.doubt_if_alike(axes[axis], f"{node} has a depth")
+        ranked = tracer.reduced.get(node.inputs[0], ())
+        tracer.doubt_if_moved(ranked, f"{node} has a fixed depth, for positions that change")
     return axes
 
 

@@ -21,6 +21,7 @@ SizeRule = Callable[["SizeTracer", Node], Axes]
 """Relates the axes of a node's inputs, and returns those of its first output."""
 Step = Callable[[], object]
 LONGEST_PLAIN_COUNT = 2
+_LARGEST_FILL = 4096
 MEND = "export the model at that size, or with the dim open"
 
 
@@ -126,6 +127,17 @@ class SizeTracer(Builder):
     ) -> None:
         for size in sizes:
             self.solver.fix(size, f"{node} {why}")
+
+    def give_up(self, node: Node, sizes: Axes, why: str) -> None:
+        """Fix sizes that we cannot follow. That is no evidence, so their makers guess first."""
+        self.fix(node, (size for size in sizes if not size.is_open), why)
+        self.guesses.append(lambda: self.fix(node, sizes, why))
+
+    def is_a_fill(self, name: str) -> bool:
+        """Say whether some weights were not learned, like the ones of a sum or a box filter."""
+        tensor = self.tensor(name)
+        is_small = tensor and tensor.data is not None and 1 < tensor.size <= _LARGEST_FILL
+        return bool(tensor and is_small and len(set(tensor.tolist())) == 1)
 
     def fix_by_weight(self, node: Node, sizes: Iterable[Size], weight: str) -> None:
         shape = shape_text(self.type(weight).shape)

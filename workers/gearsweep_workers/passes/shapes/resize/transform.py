@@ -12,17 +12,16 @@ from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops import operators
 from gearsweep_workers.passes.shapes.resize import shape_arithmetic
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, Readings, named
-from gearsweep_workers.passes.shapes.resize.rules import (
-    KEEP_VALUES,
-    ONE_DATA_INPUT,
-    RULES,
-)
+from gearsweep_workers.passes.shapes.resize.rules import KEEP_VALUES, RULES
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 from gearsweep_workers.passes.shapes.resize.values import rewrite_values
 from gearsweep_workers.specialise.specialiser import Specialiser
 
 _SIZE_ARGUMENTS = operators.family("ConstantOfShape Range")
+_ONE_DATA_INPUT = operators.REDUCTIONS | operators.family(
+    "CastLike Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze Upsample"
+)
 _TO_A_SIZE = operators.family("AffineGrid CenterCropPad Col2Im MaxUnpool")
 _EITHER_WAY = named("follows the size", STAYS)
 _MOST_REDUCED = 8
@@ -154,7 +153,7 @@ def _read_as_data(nodes: list[Node], outputs: tuple[str, ...]) -> set[str]:
         if node.op in ("Shape", "Size"):
             data.update(node.inputs)
         elif not data.isdisjoint(node.outputs) and node.op not in _SIZE_ARGUMENTS:
-            data.update(node.inputs[:1] if node.op in ONE_DATA_INPUT else node.reads())
+            data.update(node.inputs[:1] if node.op in _ONE_DATA_INPUT else node.reads())
     return data - {""}
 
 

@@ -8,18 +8,17 @@ from gearsweep_workers.contract.errors import InvalidGear, Unsupported
 from gearsweep_workers.ir.dtypes import DType, shape_text
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, Tensor
-from gearsweep_workers.ops import operators
 from gearsweep_workers.passes.shapes.resize import positions
 from gearsweep_workers.passes.shapes.resize.counting import Counting
 from gearsweep_workers.passes.shapes.resize.numbers import MOST_NUMBERS, Numbers
 from gearsweep_workers.passes.shapes.resize.readings import named
 from gearsweep_workers.passes.shapes.resize.rules import (
     ELEMENTWISE,
-    ONE_DATA_INPUT,
 )
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 
 _NUMBER_ATTRIBUTES = {"Clip": ("min", "max"), "ConstantOfShape": ("value",), "Gemm": ("alpha",)}
+_THRESHOLDS = {"HardSigmoid": ("alpha",), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}
 _MAX_TABLE_ELEMENTS = 1 << 28
 
 
@@ -70,7 +69,7 @@ def _counts_positions(array: Array, axes: Axes) -> bool:
 def _read_numbers(tracer: SizeTracer, numbers: Numbers, node: Node, counted: Axes) -> bool:
     """Take a reading of each of a node's numbers, and say whether any may be a size."""
     is_doubted = False
-    for name, tensor in _numbers_of(tracer, node):
+    for name, tensor in _numbers_of(tracer, node, counted):
         if (new := numbers.read(node, name, tensor, counted)) is None:
             continue
         is_doubted, change = True, f"{name!r} = {tensor.tolist()} became {new.tolist()}"
@@ -78,22 +77,32 @@ def _read_numbers(tracer: SizeTracer, numbers: Numbers, node: Node, counted: Axe
             continue
         if name in node.inputs:
             places = [at for at, each in enumerate(node.inputs) if each == name]
-            tracer.set_input(node, places, new, change)
+            spread = np.broadcast_to(new.array(), tracer.dims(name))
+            tracer.set_input(node, places, Tensor.of(spread, new.dtype), change)
         else:
             tracer.set_attribute(node, name, new if name == "value" else new.tolist()[0], change)
     return is_doubted
 
 
-def _numbers_of(tracer: SizeTracer, node: Node) -> Iterator[tuple[str, Tensor]]:
-    for name in _NUMBER_ATTRIBUTES.get(node.op, ()):
+def _numbers_of(tracer: SizeTracer, node: Node, counted: Axes) -> Iterator[tuple[str, Tensor]]:
+    thresholds = _THRESHOLDS.get(node.op, ()) if counted else ()
+    for name in _NUMBER_ATTRIBUTES.get(node.op, thresholds):
         if (value := node.attrs.get(name)) is not None:
             yield name, value if isinstance(value, Tensor) else Tensor.of(value, DType.FLOAT)
-    is_arithmetic = node.qualified_op in ELEMENTWISE or node.op in ("Concat", "Expand", "Tile")
-    if not is_arithmetic or node.outputs[0] in tracer.elements or node.op in operators.UNARY:
-        return  # The reader of a unary operator sees its result.
+    if node.op == "Pad":
+        names = node.inputs[2:3]
+    elif node.op in ("Expand", "Tile"):
+        names = node.inputs[:1]
+    elif node.op == "Concat" or (node.qualified_op in ELEMENTWISE and len(node.inputs) > 1):
+        names = node.inputs  # The reader of a unary operator sees its result.
+    else:
+        return
     latest = tracer.rewritten.get(node, node)
-    for name in node.inputs[: 1 if node.op in ONE_DATA_INPUT else None]:
+    for name in names if node.outputs[0] not in tracer.elements else ():
         tensor = tracer.tensor(name)
         is_computed = name in tracer.elements or any(s.moves for s in tracer.axes.get(name, ()))
-        if tensor and not is_computed and name in latest.inputs and tensor.size <= MOST_NUMBERS:
-            yield name, tensor
+        if tensor and not is_computed and name in latest.inputs:
+            if tensor.size <= MOST_NUMBERS:
+                yield name, tensor
+            elif tracer.is_a_fill(name):
+                yield name, Tensor.of(tensor.tolist()[0], tensor.dtype)
