@@ -152,7 +152,7 @@ def test_a_scope_gets_a_case_of_its_own(scopes, tmp_path):
     last = inner[3].graphs["branches2"]
     assert last.name.startswith("root_Subgraph_Multi_Dims_Branch_2")
     assert graph_record(last).attrs["_subgraph_real_dims"] == (4,)
-    assert [node.op for node in last.nodes] == ["MatMul", "Tanh", "UpdateTensorDesc"]
+    assert [node.op for node in last.nodes] == ["MatMul", "Tanh"]
     assert last.nodes[0].name.endswith("_subgraph_ascend_mbatch_batch_2")
 
 

@@ -13,6 +13,7 @@ from gearsweep_workers.ir.dtypes import DType, Type
 from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.passes.merge.ge_branches import (
     INSERTED,
+    OPEN_DIMS,
     CaseBranch,
     CaseBuilder,
     gear_stamps,
@@ -70,7 +71,10 @@ class _Merger(CaseBuilder):
             "user_designate_shape_order": tuple(plan.listed),
             "mbatch_dynamic_type": plan.dynamic_type,
         }
-        in_node_order = sorted(graph.inputs, key=self._position)
+        in_node_order = {
+            name: {OPEN_DIMS: self._pattern(name)} if name in plan.axes else {}
+            for name in sorted(graph.inputs, key=self._position)
+        }
         case = self.case(
             _CASE, selector.outputs[0], branches, in_node_order, computed, _largest, attrs
         )
@@ -101,13 +105,20 @@ class _Merger(CaseBuilder):
         )
         attrs: dict[str, Any] = {"index": index}
         if name in self._plan.axes:
-            attrs |= {
-                "_mbatch_origin_input_dims": self._pattern(name),
-                "_dynamic_batch_unknown_dim_index": tuple(self._plan.axes[name]),
-                "mbatch-switch-name": _CASE,
-                **gear_stamps(data, self._gears),
-            }
+            attrs["_dynamic_batch_unknown_dim_index"] = tuple(self._plan.axes[name])
+            attrs |= self._source_marks(data)
         return changed(data, attrs=attrs, controls=(), position=None)
+
+    def _source_marks(self, source: Node) -> dict[str, Any]:
+        """An operator has one set of marks, so those of a GetNext tell of its last open tensor."""
+        opened = [at for at, name in enumerate(source.outputs) if name in self._plan.axes]
+        if not opened:
+            return {}
+        return {
+            OPEN_DIMS: self._pattern(source.outputs[opened[-1]]),
+            "mbatch-switch-name": _CASE,
+            **gear_stamps(source, self._gears, opened[-1]),
+        }
 
     def _key_type(self) -> Type:
         return Type(DType.INT32, (len(self._plan.values[0]),))
@@ -134,7 +145,8 @@ class _Merger(CaseBuilder):
             self.value(f"{name}_shape", Type(port.type.dtype, (rank,)))
             for name, port, rank in zip(dataset.inputs, ports, ranks, strict=True)
         ]
-        get_next = changed(dataset.node.replace(outputs=(*dataset.inputs, *shapes)), position=None)
+        get_next = dataset.node.replace(outputs=(*dataset.inputs, *shapes))
+        get_next = changed(get_next, attrs=self._source_marks(get_next), position=None)
         patterns = map(self._pattern, dataset.inputs)
         attrs = {"N": len(shapes), "shape_info": tuple(n for p in patterns for n in (len(p), *p))}
         key = self.value(f"{_DIMS_NODE}:0", self._key_type())

@@ -28,6 +28,9 @@ from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.ir.tensors import Tensor
 
 INSERTED = {"mbatch-inserted-node": True}
+OPEN_DIMS = "_mbatch_origin_input_dims"
+"""A Data's shape, with -1 where a gear sets it. In a branch, it keeps GE's shape inference from
+giving the Data the shape of the Case's input, which is the largest gear's."""
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _MAX_INT32 = 2**31 - 1
 
@@ -71,16 +74,17 @@ class CaseBuilder:
         name: str,
         index: str,
         branches: Sequence[CaseBranch],
-        inputs: Sequence[str],
+        inputs: Mapping[str, Mapping[str, Any]],
         positions: Sequence[int],
         join: Callable[[Sequence[Type]], Type],
         attrs: Mapping[str, Any],
     ) -> Node:
         """Return a Case that takes the inputs and shared constants, and gives some outputs.
 
+        `inputs` has the attributes of each one's Data in the branches.
         `positions` says which outputs, and `join` gives each one type from those in the gears.
         """
-        passed = [*inputs, *_shared_constants(branches)]
+        passed = {**inputs, **{name: {} for name in _shared_constants(branches)}}
         graphs = {
             f"branches{number}": self._branch(branch, passed, positions)
             for number, branch in enumerate(branches)
@@ -96,7 +100,9 @@ class CaseBuilder:
         record = OpRecord(outputs=tuple(ports))
         return new_op("Case", name, (index, *passed), outputs, attrs, graphs, record)
 
-    def _branch(self, branch: CaseBranch, passed: Sequence[str], positions: Sequence[int]) -> Graph:
+    def _branch(
+        self, branch: CaseBranch, passed: Mapping[str, Mapping[str, Any]], positions: Sequence[int]
+    ) -> Graph:
         gear, graph, suffix = branch.model, branch.graph, branch.suffix
         read = [name for node in graph.walk() for name in node.inputs]
         read += [name for nested in graph.all_graphs() for name in nested.outputs]
@@ -111,7 +117,7 @@ class CaseBuilder:
         for index, name in enumerate(passed):
             own = sources.get(values[name])
             port = ports.get(name) or _port_of(gear, name)
-            attrs = {"index": index, PARENT_INDEX: index + 1}
+            attrs = {"index": index, PARENT_INDEX: index + 1, **passed[name]}
             data = data_op(own.name if own else values[name], values[name], port, attrs)
             sources[values[name]] = changed(data, controls=op_record(own).controls if own else ())
         outputs = tuple(copy.outputs[position] for position in positions)
@@ -134,10 +140,10 @@ def listed(numbers: Sequence[object]) -> str:
     return ",".join(str(-1 if number is None else number) for number in numbers)
 
 
-def gear_stamps(data: Node, gears: Sequence[Model]) -> dict[str, tuple[str, ...]]:
-    """Return the attribute in which a Data operator lists its shape in each gear."""
-    port, types = op_record(data).outputs[0], (gear.type(data.outputs[0]) for gear in gears)
-    head = f"{axis_names(port) or port.format}:{enums.dtype_text(port.dtype)}:{data.name}"
+def gear_stamps(source: Node, gears: Sequence[Model], at: int = 0) -> dict[str, tuple[str, ...]]:
+    """Return the attribute in which a Data or a GetNext lists one output's shape in each gear."""
+    port, types = op_record(source).outputs[at], (gear.type(source.outputs[at]) for gear in gears)
+    head = f"{axis_names(port) or port.format}:{enums.dtype_text(port.dtype)}:{source.name}"
     entries = (f"{head}:{each.nbytes}:{len(each.dims)}:{listed(each.dims)}" for each in types)
     return {"_all_origin_gears_inputs": tuple(entries)}
 

@@ -21,11 +21,12 @@ from gearsweep_workers.ge.records import (
 from gearsweep_workers.ge_lowering.axis_names import with_axes_named
 from gearsweep_workers.ge_lowering.edits import changed, new_op, value_names
 from gearsweep_workers.ge_lowering.lowering import Lowering, lowerable
-from gearsweep_workers.ir.dtypes import Dim, DType, Type
+from gearsweep_workers.ir.dtypes import Dim, DType, Type, plain_sizes
 from gearsweep_workers.ir.edits import in_running_order, live_nodes, renamed
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.passes.merge.ge_branches import (
     INSERTED,
+    OPEN_DIMS,
     CaseBranch,
     CaseBuilder,
     gear_stamps,
@@ -36,7 +37,8 @@ from gearsweep_workers.specialise.specialiser import Memo
 _SCOPE_INDEX = "_subgraph_multi_dims_index"
 _INPUT_SHAPE = "_subgraph_multi_dims_input_shape"
 _INPUT_DIMS = "_subgraph_multi_dims_input_dims"
-_SCOPE_MARKS = {"_subgraph_is_multi_dims": True, "_no_need_dynamic_shape_partition": True}
+_KEPT_WHOLE = {"_no_need_dynamic_shape_partition": True}
+_SCOPE_MARKS = {"_subgraph_is_multi_dims": True, **_KEPT_WHOLE}
 _MAX_GEARS = 1000
 _DIMS_MODE = 3
 
@@ -149,11 +151,17 @@ class Scopes:
             )
             for number, gear in enumerate(distinct.values())
         ]
-        nodes = []
+        nodes, sources = [], dict(graph_record(body).sources)
+        marks: dict[str, dict[str, object]] = {name: {} for name in body.inputs}
         for number, name in enumerate(dynamic):
+            all_dims = tuple(size for each in branches for size in each.model.type(name).dims)
+            listed = {"_op_multi_dims_input_dims": all_dims}
+            sources[name] = changed(sources[name], attrs=listed)
+            marks[name] = {OPEN_DIMS: tuple(plain_sizes(builder.types[name].shape or ())), **listed}
             sizes = Type(DType.INT32, (len(gears[0].type(name).dims),))
             shape = builder.value(f"{stem}_shape_{number}:0", sizes)
-            nodes.append(new_op("GetShape", f"{stem}_shape_{number}", (name,), (shape,), INSERTED))
+            attrs = {"_keep_dtype": 1, **INSERTED}
+            nodes.append(new_op("GetShape", f"{stem}_shape_{number}", (name,), (shape,), attrs))
         key = builder.value(f"{stem}_concat:0", Type(DType.INT32, (len(branches[0].values),)))
         attrs = {"concat_dim": 0, "N": len(nodes), **INSERTED}
         nodes.append(
@@ -164,45 +172,21 @@ class Scopes:
             f"{stem}_case",
             selector.outputs[0],
             branches,
-            body.inputs,
+            marks,
             range(len(body.outputs)),
             lambda types: reduce(union, types),
-            {"mbatch_dynamic_type": _DIMS_MODE},
+            {"mbatch_dynamic_type": _DIMS_MODE, "_op_no_tiling": True},
         )
-        graphs = {
-            slot: _with_updated_outputs(builder, graph, case.outputs)
-            for slot, graph in case.graphs.items()
-        }
-        nodes += [selector, case.replace(graphs=graphs)]
-        record = replace(graph_record(body), sink=None)
-        return Graph(nodes, body.inputs, case.outputs, body.name, record)
+        # Where the outputs' shapes differ, GE's compiler gives each branch its UpdateTensorDesc.
+        record = replace(graph_record(body), sources=sources, sink=None)
+        return Graph([*nodes, selector, case], body.inputs, case.outputs, body.name, record)
 
     def _with_real_dims(self, gear: Model, at: int) -> Graph:
         call = gear.graph.nodes[at]
         entries, body = self._entries[call.name], call.graphs["f"]
         dims = tuple(gear.type(entry.value).dims[axis] for entry in entries for axis in entry.axes)
-        return replace(
-            body, origin=replace(graph_record(body), attrs={"_subgraph_real_dims": dims})
-        )
-
-
-def _with_updated_outputs(builder: CaseBuilder, branch: Graph, results: Sequence[str]) -> Graph:
-    """Where the gears' outputs differ in shape, each branch tells its own at run time."""
-    nodes, outputs = list(branch.nodes), list(branch.outputs)
-    for at, result in enumerate(results):
-        own = builder.types[outputs[at]]
-        if own.is_static and not builder.types[result].is_static:
-            name = f"{branch.name}_update_tensor_desc_{at}"
-            value = builder.value(f"{name}:0", own)
-            port = replace(
-                producers(branch).get(outputs[at], Descriptor.of(own)), parent_index=None
-            )
-            attrs, record = {"shape": own.dims}, OpRecord((port,), (port,))
-            nodes.append(
-                new_op("UpdateTensorDesc", name, (outputs[at],), (value,), attrs, record=record)
-            )
-            outputs[at] = value
-    return replace(branch, nodes=nodes, outputs=tuple(outputs))
+        attrs = {"_subgraph_real_dims": dims, **_KEPT_WHOLE}
+        return replace(body, origin=replace(graph_record(body), attrs=attrs))
 
 
 def _entries(node: Node) -> Iterator[_Entry]:
