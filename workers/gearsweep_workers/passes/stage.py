@@ -23,8 +23,9 @@ class Stage(NamedTuple):
 
 class Inputs(NamedTuple):
     sets: list[dict[str, Array]]
+    verified: int
+    """How many of the first sets verification runs too."""
     is_data: bool
-    """The first sets are the user's."""
     draw: Callable[[int], dict[str, Array]]
     """Returns the seeded set of a seed."""
     source: Callable[[dict[str, Array]], dict[str, Array] | None]

@@ -113,7 +113,7 @@ class Verifier:
         is_data = bool(cases[0].batch if cases else feeds)
         draw = partial(maker.draw, cases[0].style if cases else STYLES[0])
         drawn = () if is_data else map(draw, count(1 if cases else 0))
-        return Inputs(list(islice(chain(feeds, drawn), most)), is_data, draw, source)
+        return Inputs(list(islice(chain(feeds, drawn), most)), len(feeds), is_data, draw, source)
 
     def _source_outputs(self, gear: Gear, cases: list[Expected], feeds: Feeds) -> Outputs | None:
         with suppress(CannotRun):

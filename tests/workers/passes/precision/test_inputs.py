@@ -144,3 +144,29 @@ def test_data_for_a_small_gear_is_tried_at_the_size_of_a_large_one(tmp_path):
     model = parse("g (float[1, N] x) => (float[1, N] y) { s = ReduceL1(x) y = Div(x, s) }")
     kept = with_data(model, [RANDOM.uniform(500, 900, (1, 8))], (8, 100), tmp_path)
     assert kept == [set(), {"s", "y"}]
+
+
+def test_every_set_that_steers_a_branch_in_verification_is_measured(tmp_path):
+    """The last of the many values that `n` is tried at is the one that overflows."""
+    tests = " ".join(f"e{at} = Equal(n, k{at}) c{at + 1} = Or(c{at}, e{at})" for at in range(4))
+    model = parse(
+        f"""g (float[8] x, int64 n) => (float[8] y) {{
+            c0 = Less(n, k0) {tests} loud = Equal(n, k3) gain = Where(loud, high, low)
+            a = Mul(x, gain) s = Mul(a, a) r = Sqrt(s)
+            y = If(c4) <then_branch = t () => (float[8] p) {{ p = Neg(r) }},
+                        else_branch = e () => (float[8] q) {{ q = Abs(r) }}>
+        }}""",
+        **{f"k{at}": np.array(10 * at + 10) for at in range(4)},
+        high=np.float32(900),
+        low=np.float32(1),
+    )
+    (row,) = convert(model, tmp_path, precision="fp16").assert_passed().gears
+    assert "s" in {node.name for node in row.kept_nodes}
+
+
+def test_a_gear_with_nothing_to_narrow_is_checked_as_closely_as_any(tmp_path):
+    model = parse("g (float[8] x) => (bool[8] y) { y = IsNaN(x) }")
+    plain = convert(model, tmp_path).gears[0]
+    (row,) = convert(model, tmp_path, precision="fp16", keep_dtype="y").gears
+    assert row.fingerprints == plain.fingerprints
+    assert row.verification == plain.verification

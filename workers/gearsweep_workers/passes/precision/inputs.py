@@ -24,11 +24,9 @@ Run = Callable[[Feeds], Outputs | None]
 _MOST_DATA_SETS = 16
 _MOST_SEEDED_SETS, _MOST_FRESH_SETS, _SEEDED_FLOPS = 4, 64, 10**9
 """A small gear has few output elements, so one set of inputs says little, and more cost little."""
-_FLOPS_OF_A_CALL, _FLOPS_OF_A_PORT_BYTE = 50_000, 25
-"""What a run costs besides: a call for each node, and ports that are drawn, compared and held."""
-_USES_OF_A_WEIGHT = 100
-"""A guess, for a gear whose arithmetic cannot be counted."""
-_SETS_FOR_BRANCHES = 8
+_FLOPS_OF_A_CALL, _FLOPS_OF_A_BYTE = 50_000, 25
+"""Guesses at what is not counted: a node's call, and a port or the result of an unknown node."""
+_SETS_FOR_BRANCHES, _MOST_STEERED_SETS = 8, 17
 _FIRST_SPARE_SEED = 100
 _FEWEST_POSITIONS = 8
 _SMALLEST_VOCABULARY = 256
@@ -59,11 +57,13 @@ class GearInputs:
         """What is `borrowed` is data that was given for other gears. The cause of a mismatch is
         sought on verification's inputs, which are not stretched."""
         self._model, self._values, self._borrowed = gear.standard, bench.options.values, borrowed
-        self._affordable = _SEEDED_FLOPS // _cost(self._model)
+        self._affordable = _affordable_runs(self._model)
         has_branches = any(node.op == "If" for node in self._model.graph.walk())
         least = _SETS_FOR_BRANCHES if has_branches else 1
         self._count = max(min(self._affordable, _MOST_SEEDED_SETS), least)
-        self.given = bench.inputs(gear, _MOST_DATA_SETS if bench.options.data else self._count)
+        most = _MOST_DATA_SETS if bench.options.data else self._count
+        given = bench.inputs(gear, _MOST_STEERED_SETS if has_branches else most)
+        self.given = given._replace(sets=given.sets[: max(given.verified, self._count)])
         self._is_guessed = not (bench.options.data and self.given.is_data)
         self._may_stretch = stretches
         self._seeds = count(_FIRST_SPARE_SEED)
@@ -76,7 +76,7 @@ class GearInputs:
         return self._affordable > _MOST_SEEDED_SETS
 
     def first(self, run: Run) -> list[Case]:
-        sets = self.given.sets if self.given.is_data else self.given.sets[: self._count]
+        sets = self.given.sets
         if not (cases := _cases(run, sets)):
             return []
         usual = cases[0]
@@ -138,11 +138,16 @@ def loudness(feeds: Feeds) -> float:
     return sum(math.log1p(np.abs(x).max(initial=0, where=np.isfinite(x))) for x in numbers)
 
 
-def _cost(model: Model) -> int:
-    weights = sum(tensor.size for tensor in model.constants.values())
-    work = flops(model) or max(known_flops(model), _USES_OF_A_WEIGHT * weights)
+def _affordable_runs(model: Model) -> int:
+    """Nothing bounds the cost of a gear whose shapes or trips are only known at run time."""
+    nodes = list(model.graph.walk())
+    results = (name for node in nodes for name in node.outputs if name)
+    types = list(map(model.type, (*model.graph.inputs, *results)))
+    if not all(each.is_static for each in types) or any(node.op == "Loop" for node in nodes):
+        return 1
     ports = sum(model.type(name).nbytes for name in (*model.graph.inputs, *model.graph.outputs))
-    return work + _FLOPS_OF_A_CALL * (model.node_count() + 1) + _FLOPS_OF_A_PORT_BYTE * ports
+    work = flops(model) or known_flops(model) + _FLOPS_OF_A_BYTE * sum(t.nbytes for t in types)
+    return _SEEDED_FLOPS // (work + _FLOPS_OF_A_BYTE * ports + _FLOPS_OF_A_CALL * (len(nodes) + 1))
 
 
 def _drawn(bounds: TriedRange, like: Array, random: np.random.Generator) -> Array:

@@ -57,7 +57,9 @@ class Measurements:
         self._run: Run = inputs.given.source
         self._cases = inputs.first(self._run)
         if not self._cases:
-            loaded = runner.load(self.wide, with_peaks, ())
+            model = self.wide.model  # A guess at an open size may crash the runtime.
+            is_open = not all(model.type(name).is_static for name in model.graph.inputs)
+            loaded = runner.load(self.wide, with_peaks, (), isolated=is_open)
             self._run = partial(_outputs, loaded)
             self._cases = inputs.first(self._run) or _run_on(loaded, inputs.given.sets)
 

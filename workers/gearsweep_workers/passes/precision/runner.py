@@ -72,11 +72,13 @@ class Runner:
         constants = network.model.constants
         return {name: self._peak(constants[name]) for name in network.readers if name in constants}
 
-    def load(self, form: Runnable, probe: Probe, names: Collection[str]) -> Loaded:
+    def load(
+        self, form: Runnable, probe: Probe, names: Collection[str], *, isolated: bool = False
+    ) -> Loaded:
         model, probes = probe(form.model, set(map(form.name, names)))
         readings = {name: probes[form.name(name)] for name in names if form.name(name) in probes}
         try:
-            return Loaded(form.model, Session(self._written(model)), readings)
+            return Loaded(form.model, Session(self._written(model), isolated=isolated), readings)
         except CannotRun as error:
             raise unmeasurable(error) from None
 

@@ -97,13 +97,14 @@ class _Precision:
             "kept_nodes": [KeptNode(label(node), node.op, reasons[node]) for node in in_order],
             **_shares(plan.model, network.dialect),
         }
-        is_sources_own = not (plan.narrow or ports) and bool(_narrowest_result(gear.standard))
+        is_changed = bool(plan.narrow or ports)
+        narrowing = Narrowing(self._tolerance(gear, request.dtype), is_sources_own=not is_changed)
         return replace(
             gear,
             model=plan.model,
             notes=gear.notes + self._notes(network, plan),
             columns={**gear.columns, **columns},
-            narrowing=Narrowing(self._tolerance(gear, request.dtype), is_sources_own),
+            narrowing=narrowing if is_changed or _narrowest_result(gear.standard) else None,
             cause=cause,
         )
 
