@@ -44,7 +44,10 @@ def test_counts_and_round_trips(name, tmp_path):
     assert source.is_compressed == listed["compressed"]
     assert content(source) == model_record(source.model).stored
     air, text = emitted(source, tmp_path, "air"), emitted(source, tmp_path, "ge-text")
-    assert emitted(text, tmp_path / "back", "air").path.read_bytes() == air.path.read_bytes()
+    if model_record(text.model).missing_graphs:  # A flow model's root, which GE cannot compile.
+        assert content(text) == content(air)
+    else:
+        assert emitted(text, tmp_path / "back", "air").path.read_bytes() == air.path.read_bytes()
     assert edges(air) == edges(source)
     assert descriptors(air) == descriptors(source)
     assert weights(air) == weights(source)

@@ -26,6 +26,7 @@ from gearsweep_workers.ge.onnx_dump import (
     SUBGRAPH_OP,
 )
 from gearsweep_workers.ge.reader import parse_edge
+from gearsweep_workers.ops.operators import family
 
 MAX_UNLISTED_PORTS = 4096
 """Ports and rows that a dump implies by a number alone, and does not spell out."""
@@ -35,7 +36,13 @@ _PORT_JSON = re.compile(r"(input|output)_desc_(\d{1,9})")
 _DESCRIBES_DTYPE = re.compile(r"_desc_(?:dtype|\d)")
 _ROW = re.compile(r"(.+)_(\d{1,9})")
 _NUMBERED_LISTS = ("_pred_value", "_combined_batch")  # GE's own names, which only look like rows.
-_BOOLEANS = ("origin_shape_initialized", "is_input_const")
+# GE's own marks, which no prototype declares.
+_BOOLEANS = family(
+    """_cust_aicpu_flag _datadump_is_multiop _fe_weight_compress _host_tensor _is_first_layer_conv
+    _is_multi_batch_shape_data _is_n_batch_split _need_delrelu_of_dequant _node_need_compile
+    _op_no_tiling getnext_sink_dynamic is_input_const mbatch-inserted-node
+    origin_shape_initialized"""
+)
 _ITEM_TYPES: dict[str, type] = {
     **dict.fromkeys(("dtype", "origin_dtype", "layout", "origin_layout", "attr_groups"), str),
     **dict.fromkeys(PORT_STRINGS, str),
@@ -219,7 +226,7 @@ def _restore(values: _Values, entries: Entries) -> None:
             places = range(max(names) + 1)
             table = [values.pop(names[at]).list.i if at in names else () for at in places]
             values[stem] = int_rows(table)
-    for name in _BOOLEANS:
+    for name in _BOOLEANS.intersection(values):
         if (found := values.get(name)) and found.HasField("i"):
             values[name] = ir.AttrDef(b=bool(found.i))
         elif found and found.list.i:

@@ -12,6 +12,7 @@ from gearsweep_workers.contract.options import Emit, ModelOptions
 from gearsweep_workers.files.ranges import FileRange
 from gearsweep_workers.files.wire import LIFT_FROM_BYTES, MAX_MESSAGE_BYTES
 from gearsweep_workers.ge import compression, onnx_dump
+from gearsweep_workers.ge.attribute_types import AttributeTypes, store_as_declared
 from gearsweep_workers.ge.attributes import GeTensor, descriptor_of
 from gearsweep_workers.ge.container import graph_only_file
 from gearsweep_workers.ge.om import within_limit
@@ -36,7 +37,7 @@ SUFFIXES = {
     "ge-onnx": ".pbtxt",
 }
 SHARED_FROM_BYTES = 64 << 10
-_DUMPS = ("ge-text", "ge-onnx")
+DUMPS = ("ge-text", "ge-onnx")
 _FRAMEWORK_ATTRS = ("node_def", "op_def", "func_def")
 _ROOM_FOR_OPERATORS = 256 << 20
 
@@ -45,34 +46,42 @@ class GeWriter:
     """`side_files` are the source's, by location: FileConstant operators keep pointing at them."""
 
     def __init__(
-        self, folder: Path, emit: Emit, options: ModelOptions, side_files: Mapping[str, Path]
+        self,
+        folder: Path,
+        emit: Emit,
+        options: ModelOptions,
+        side_files: Mapping[str, Path],
+        attribute_types: AttributeTypes,
     ) -> None:
         self.folder = folder
         self.emit = emit
         self.saved_bytes: int | None = None
         """What compression took off the last file."""
         self.notes: list[str] = []
-        self.level = options.dump_level if emit in _DUMPS else 1
+        self.level = options.dump_level if emit in DUMPS else 1
         self._may_share = emit == "air" and options.weights == "shared"
         self._side_files = side_files
+        self._attribute_types = attribute_types
         self._carried: set[Path] = set()
         self._shared: dict[Data, str] = {}
         self._file_names = Names(())
 
     def write(self, model: Model, stem: str) -> Path:
-        return self.write_graph(model, stem, is_one_of_many=True)
+        return self.write_graph(model, stem, is_gear=True)
 
-    def write_graph(self, model: Model, stem: str, *, is_one_of_many: bool) -> Path:
+    def write_graph(self, model: Model, stem: str, *, is_gear: bool) -> Path:
         """Write one file. Large weights go to side files if gears share them, or if they must."""
         stored = {tensor: as_part(tensor) for tensor in model.constants.values() if tensor.data}
         share_from = None
         if self._may_share and length_of(stored.values()) > MAX_MESSAGE_BYTES - _ROOM_FOR_OPERATORS:
             share_from = 1
-        elif self._may_share and is_one_of_many:
+        elif self._may_share and is_gear:
             share_from = SHARED_FROM_BYTES
         placeholders = Placeholders()
         model_def = write_model(model, lambda node: self._place(node, placeholders, share_from))
-        if self.emit in _DUMPS and _drop_unknown_fields(model_def):
+        if is_gear:
+            store_as_declared(model_def, self._attribute_types)
+        if self.emit in DUMPS and _drop_unknown_fields(model_def):
             self.notes.append("the file has fields of a newer GE, which no dump can name or hold")
         parts: Iterable[FilePart]
         match self.emit:

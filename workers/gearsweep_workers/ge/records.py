@@ -16,6 +16,7 @@ DATA_OPS = frozenset({"Data", "RefData", "AippData", "AnnData"})
 CONSTANT_OPS = frozenset({"Const", "Constant", "FileConstant"})
 PARENT_INDEX = "_parent_node_index"
 
+_CASES = ("Case", "StatelessCase")
 _BRANCHES = ("then_branch", "else_branch")
 _SLOTS = {
     "If": _BRANCHES,
@@ -93,12 +94,16 @@ def data_op(name: str, value: str, port: Descriptor, attrs: Mapping[str, Any]) -
     return Node("Data", ("",), (value,), attrs, name, GE_DOMAIN, origin=OpRecord((port,), (port,)))
 
 
+def owns_graphs(op: str) -> bool:
+    return op in _SLOTS or op in _CASES
+
+
 def slot_name(op: str, position: int) -> str:
     """Name a subgraph's key in `node.graphs`. Files give its role only by its position."""
     slots = _SLOTS.get(op, ())
     if position < len(slots):
         return slots[position]
-    return f"branches{position}" if op.endswith("Case") else f"subgraph{position}"
+    return f"branches{position}" if op in _CASES else f"subgraph{position}"
 
 
 def all_graphs(model: Model) -> list[Graph]:

@@ -13,15 +13,36 @@ from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ops.signatures import Arity, Formal, Signature
 from gearsweep_workers.packing.recipes import Dims
 
-REQUIRED: Any = object()
-"""In place of the default of an attribute that has none."""
-IF_GIVEN: Any = object()
-"""The same for one that a meaning follows where a file has it, and that is never filled in."""
-
 _ARITIES = {"?": Arity.OPTIONAL, "*": Arity.DYNAMIC}
 
 Meaning = Callable[[GeNodeView], str | Sequence[str]]
 """Adds the ONNX nodes that compute an operator's outputs, and returns those outputs."""
+
+
+class Attribute(NamedTuple):
+    """What a prototype declares. A row may give just the default, where that shows the type."""
+
+    kind: Any
+    """int, float, bool, str, DataType, or a type such as `list[int]`."""
+    default: Any = None
+    is_required: bool = False
+
+    @staticmethod
+    def of(given: Any) -> Attribute:
+        if isinstance(given, Attribute):
+            return given
+        if isinstance(given, tuple):
+            return Attribute(list[float] if float in map(type, given) else list[int], given)
+        return Attribute(type(given), given)
+
+
+def required(kind: Any) -> Attribute:
+    return Attribute(kind, is_required=True)
+
+
+def if_given(kind: Any) -> Attribute:
+    """Declare an attribute that a meaning follows where a file has it, and is never filled in."""
+    return Attribute(kind)
 
 
 class Growth(NamedTuple):
@@ -61,7 +82,7 @@ class GeOperator:
     ports: str
     """As in `x filter bias? -> y`, where `?` is optional and `*` is dynamic."""
     meaning: Meaning
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, Attribute]
     resize: Resize | None = None
     axes_named_by: NamedBy | None = None
     layout: LayoutFamily | None = None
@@ -69,25 +90,21 @@ class GeOperator:
     @cached_property
     def signature(self) -> Signature:
         inputs, _, outputs = self.ports.partition("->")
-        required = frozenset(name for name, value in self.attrs.items() if value is REQUIRED)
-        return Signature(_formals(inputs), _formals(outputs), required)
+        needed = frozenset(name for name, each in self.attrs.items() if each.is_required)
+        return Signature(_formals(inputs), _formals(outputs), needed)
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
-        return {
-            name: value
-            for name, value in self.attrs.items()
-            if value is not REQUIRED and value is not IF_GIVEN
-        }
+        return {name: each.default for name, each in self.attrs.items() if each.default is not None}
 
-    def d_form(self, moved: str, name: str = "", **attrs: Any) -> GeOperator:
-        """Return the operator that has attributes in place of the named inputs."""
-        ports = " ".join(port for port in self.ports.split() if port not in moved.split())
-        attrs = dict.fromkeys(moved.split(), REQUIRED) | dict(self.attrs) | attrs
-        return replace(self, name=name or f"{self.name}D", ports=ports, attrs=attrs)
+    def d_form(self, name: str = "", /, **attrs: Any) -> GeOperator:
+        """Return the operator that has these attributes in place of inputs of the same names."""
+        ports = " ".join(port for port in self.ports.split() if port not in attrs)
+        declared = {**self.attrs, **_attributes(attrs)}
+        return replace(self, name=name or f"{self.name}D", ports=ports, attrs=declared)
 
-    def and_d_form(self, moved: str, name: str = "", **attrs: Any) -> tuple[GeOperator, GeOperator]:
-        return self, self.d_form(moved, name, **attrs)
+    def and_d_form(self, name: str = "", /, **attrs: Any) -> tuple[GeOperator, GeOperator]:
+        return self, self.d_form(name, **attrs)
 
 
 def row(name: str, ports: str, meaning: Meaning, /, *traits: Trait, **attrs: Any) -> GeOperator:
@@ -95,7 +112,11 @@ def row(name: str, ports: str, meaning: Meaning, /, *traits: Trait, **attrs: Any
     resize = next((each for each in traits if callable(each)), None)
     axes_named_by = next((each for each in traits if isinstance(each, NamedBy)), None)
     layout = next((each for each in traits if isinstance(each, LayoutFamily)), None)
-    return GeOperator(name, ports, meaning, attrs, resize, axes_named_by, layout)
+    return GeOperator(name, ports, meaning, _attributes(attrs), resize, axes_named_by, layout)
+
+
+def _attributes(given: Mapping[str, Any]) -> dict[str, Attribute]:
+    return {name: Attribute.of(each) for name, each in given.items()}
 
 
 def _formals(ports: str) -> tuple[Formal, ...]:

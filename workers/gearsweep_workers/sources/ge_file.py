@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.contract.rows import ModelRow
 from gearsweep_workers.files.ge_signatures import GeFileKind
@@ -12,13 +13,15 @@ from gearsweep_workers.files.ranges import FileRange
 from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ge import compression, onnx_dump_reader
 from gearsweep_workers.ge import ir_pb2 as ir
-from gearsweep_workers.ge.output import GeWriter
+from gearsweep_workers.ge.attribute_types import restore_data_types, store_as_declared
+from gearsweep_workers.ge.output import DUMPS, GeWriter
 from gearsweep_workers.ge.reader import read_model
-from gearsweep_workers.ge.records import graph_record, model_record
+from gearsweep_workers.ge.records import graph_record, model_record, owns_graphs
 from gearsweep_workers.ge.streaming import FilePart, Placeholders, write_file
 from gearsweep_workers.ge.summary import CompilerSettings
 from gearsweep_workers.ge.text import parse_text
 from gearsweep_workers.ge.weights import Weights
+from gearsweep_workers.ge_lowering.table import ATTRIBUTE_TYPES, OPERATORS
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.sources.source import GearWriter, Source
 
@@ -50,6 +53,8 @@ class GeSource(Source):
             dump = parse_text(self.path, ModelProto(), self._unknown)
             stored = onnx_dump_reader.decode(dump)
             self._unknown += onnx_dump_reader.unknown_dtypes(dump)
+            restore_data_types(stored, ATTRIBUTE_TYPES)
+            store_as_declared(stored, ATTRIBUTE_TYPES)  # The dump has no booleans.
         self.is_compressed = compression.decompress([stored])
         if not self.is_compressed and compression.has_encoded_keys(stored):
             self.is_compressed = True
@@ -85,13 +90,38 @@ class GeSource(Source):
 
     def writer(self, folder: Path, options: ModelOptions) -> GearWriter:
         emit = options.emit or self.format
-        self._writer = GeWriter(folder, emit, options, self.side_files.used)
+        if self.format in DUMPS and emit not in DUMPS:
+            self._check_loadable()
+        self._writer = GeWriter(folder, emit, options, self.side_files.used, ATTRIBUTE_TYPES)
         return _SourceWriter(self, self._writer)
+
+    def _check_loadable(self) -> None:
+        """Refuse to make a file for GE's compiler from a dump whose control flow is in pieces."""
+        record, nodes = model_record(self.model), list(self.model.graph.walk())
+        faults = [
+            *(f"no operator owns its subgraph {graph.name!r}" for graph in record.unattached),
+            *(f"it lacks the subgraph {name!r}" for name in sorted(record.missing_graphs)),
+            *(
+                f"{node} has no subgraph"
+                for node in nodes
+                if owns_graphs(node.op) and not node.graphs
+            ),
+        ]
+        if faults:
+            raise Unsupported(
+                f"this dump cannot become a graph that GE compiles, since {faults[0]}: "
+                "start from an .air, or from the ge_proto_*.txt dump of the whole graph"
+            )
+        if self.format == "ge-onnx" and (untyped := {n.op for n in nodes} - OPERATORS.keys()):
+            self.notes.append(
+                "the dump has integers for booleans, which GE does not read, and they stay so in "
+                f"operators that gearsweep does not know: {', '.join(sorted(untyped)[:10])}"
+            )
 
     def write_untouched(self, writer: GeWriter, stem: str) -> Path:
         if self._unknown and (writer.emit, writer.level) == (self.format, 1):
             return self._copied(writer, stem, [FileRange(self.path, 0, self.path.stat().st_size)])
-        return writer.write_graph(self.model, stem, is_one_of_many=False)
+        return writer.write_graph(self.model, stem, is_gear=False)
 
     def _copied(self, writer: GeWriter, stem: str, parts: list[FilePart]) -> Path:
         """Write a file that refers to the source's side files, and copy those too."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import chain
 
 from gearsweep_workers.ge import metadata
+from gearsweep_workers.ge.attribute_types import AttributeTypes
 from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_lowering.operator_row import GeOperator, NamedBy
 from gearsweep_workers.ge_lowering.storage import axis_names
@@ -43,6 +44,10 @@ FAMILIES: Mapping[str, Sequence[GeOperator]] = {
 OPERATORS: Mapping[str, GeOperator] = table(
     *((each.name, each) for each in chain(*FAMILIES.values(), control_flow.OWN_ROWS))
 )
+ATTRIBUTE_TYPES: AttributeTypes = {
+    op: {name: each.kind for name, each in declared.attrs.items()}
+    for op, declared in OPERATORS.items()
+}
 KEEP_THEIR_AXES = frozenset(
     each.name
     for family in (

@@ -18,7 +18,7 @@ from gearsweep_workers.ge.records import (
 )
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
-from gearsweep_workers.ge_lowering.operator_row import REQUIRED, GeOperator, Meaning, row
+from gearsweep_workers.ge_lowering.operator_row import GeOperator, Meaning, if_given, required, row
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.edits import defined_names, renamed
 from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Node
@@ -129,6 +129,8 @@ def _partitioned_call(view: GeNodeView) -> Sequence[str]:
 
 def _map_index(view: GeNodeView) -> str:
     """Look a gear's values up in the table of all gears, which lie end to end."""
+    if view.get("transpose"):
+        raise Unsupported("its table is transposed, in a way that depends on the chip")
     key = view.ints("x")
     table = np.reshape(view.ints("data_seq"), (-1, len(key))).tolist()
     if key not in table:
@@ -149,7 +151,7 @@ def _dynamic_dims(view: GeNodeView) -> str:
 def _owners(names: str, ports: str, meaning: Meaning, **attrs: object) -> Iterator[GeOperator]:
     layout = LayoutFamily.LOOP if meaning is _while else LayoutFamily.CALL
     for name in names.split():
-        yield GeOperator(name, f"{ports} -> output*", meaning, attrs, layout=layout)
+        yield row(name, f"{ports} -> output*", meaning, layout, **attrs)
 
 
 _CALL = {"config": "", "config_proto": "", "executor_type": ""}
@@ -160,7 +162,13 @@ ROWS = (
     *_owners("While StatelessWhile", "input*", _while, parallel_iterations=10),
     *_owners("_While", "input*", _while),
     *_owners("PartitionedCall StatefulPartitionedCall", "args*", _partitioned_call, **_CALL),
-    row("MapIndex", "x data_seq level_index? -> y", _map_index),
-    row("GetDynamicDims", "input* -> dims", _dynamic_dims, shape_info=REQUIRED, N=REQUIRED),
+    row("MapIndex", "x data_seq level_index? -> y", _map_index, transpose=if_given(bool)),
+    row(
+        "GetDynamicDims",
+        "input* -> dims",
+        _dynamic_dims,
+        shape_info=required(list[int]),
+        N=required(int),
+    ),
 )
 OWN_ROWS = (row(TRUTH, "x -> y", lambda view: _truth(view, view.x)),)

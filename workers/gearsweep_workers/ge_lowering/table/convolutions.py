@@ -6,12 +6,12 @@ from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_lowering.node_view import GeNodeView, channels_first
 from gearsweep_workers.ge_lowering.operator_row import (
-    REQUIRED,
     GeOperator,
     Growth,
     Meaning,
     NamedBy,
     Resize,
+    required,
     row,
 )
 from gearsweep_workers.ge_lowering.storage import axis_names
@@ -117,7 +117,11 @@ def _resize_input_size(view: GeNodeView, growth: Growth) -> Mapping[str, Sequenc
 def _family(
     name: str, ports: str, meaning: Meaning, axes: str, resize: Resize | None = None, **more: object
 ) -> GeOperator:
-    window = {"strides": REQUIRED, "pads": REQUIRED, "dilations": (1,) * len(axes)}
+    window = {
+        "strides": required(list[int]),
+        "pads": required(list[int]),
+        "dilations": (1,) * len(axes),
+    }
     attrs = window | {"data_format": axes} | more | windows.MODES
     return row(name, ports, meaning, resize, NamedBy.DESCRIPTOR, **attrs)
 
@@ -125,13 +129,13 @@ def _family(
 def _transposed_forms(name: str, axes: str) -> tuple[GeOperator, GeOperator]:
     attrs = {"groups": 1, "output_padding": (0,) * len(axes), "offset_x": 0}
     declared = _family(name, f"input_size {_PORTS}", _transposed, axes, _resize_input_size, **attrs)
-    return declared.and_d_form("input_size")
+    return declared.and_d_form(input_size=required(list[int]))
 
 
 def _backprop_forms(name: str, axes: str) -> tuple[GeOperator, GeOperator]:
     ports = "input_size filter out_backprop -> y"
     return _family(name, ports, _transposed, axes, _resize_input_size, groups=1).and_d_form(
-        "input_size"
+        input_size=required(list[int])
     )
 
 

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
-from gearsweep_workers.ge_lowering.operator_row import REQUIRED, GeOperator, Meaning, row
+from gearsweep_workers.ge_lowering.operator_row import Attribute, GeOperator, Meaning, required, row
 from gearsweep_workers.ir.dtypes import FLOATS, DType
 from gearsweep_workers.ops.signatures import promote
 
@@ -222,8 +222,8 @@ ARITHMETIC = (
     row("Exp", _UNARY, _exp, LayoutFamily.UNBOUNDED, **_OF_BASE),
     row("Log", _UNARY, _log, LayoutFamily.UNBOUNDED, **_OF_BASE),
     row("Power", _UNARY, _power, LayoutFamily.UNBOUNDED, power=1.0, scale=1.0, shift=0.0),
-    row("Adds", _UNARY, _adds, LayoutFamily.BOUNDED, value=REQUIRED),
-    row("Muls", _UNARY, _muls, LayoutFamily.SCALING, value=REQUIRED),
+    row("Adds", _UNARY, _adds, LayoutFamily.BOUNDED, value=required(float)),
+    row("Muls", _UNARY, _muls, LayoutFamily.SCALING, value=required(float)),
     *_alike(_BINARY, LayoutFamily.SHIFTING, "Add Sub", AddV2="Add", Maximum="Max", Minimum="Min"),
     *_alike(_BINARY, LayoutFamily.SCALING, "Mul"),
     *_alike(_BINARY, LayoutFamily.DIVIDING, "Div", RealDiv="Div"),
@@ -233,9 +233,17 @@ ARITHMETIC = (
     row("FloorDiv", _BINARY, _floor_div, LayoutFamily.UNBOUNDED),
     row("DivNoNan", _BINARY, _div_no_nan, LayoutFamily.BOUNDED),
     row("SquaredDifference", _BINARY, _squared_difference, LayoutFamily.SHIFTING),
-    row("Axpy", _BINARY, _axpy, LayoutFamily.SHIFTING, alpha=REQUIRED),
-    row("AddN", "x* -> y", _eltwise, LayoutFamily.SHIFTING, N=REQUIRED),
-    row("Eltwise", "x* -> y", _eltwise, LayoutFamily.SHIFTING, N=REQUIRED, mode=1, coeff=()),
+    row("Axpy", _BINARY, _axpy, LayoutFamily.SHIFTING, alpha=required(float)),
+    row("AddN", "x* -> y", _eltwise, LayoutFamily.SHIFTING, N=required(int)),
+    row(
+        "Eltwise",
+        "x* -> y",
+        _eltwise,
+        LayoutFamily.SHIFTING,
+        N=required(int),
+        mode=1,
+        coeff=Attribute(list[float], ()),
+    ),
     row("ClipByValue", "x clip_value_min clip_value_max -> y", _clip, LayoutFamily.BOUNDED),
     row("ClipByValueV2", "x clip_value_min clip_value_max -> y", _clip),
     row("AxpyV2", "x1 x2 alpha -> y", _axpy_v2),

@@ -9,11 +9,12 @@ from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ge.attributes import DataType
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import (
-    REQUIRED,
     GeOperator,
     Growth,
     Meaning,
     NamedBy,
+    if_given,
+    required,
     row,
 )
 from gearsweep_workers.ir.dtypes import DType
@@ -42,6 +43,10 @@ def _bilinear(view: GeNodeView) -> str:
 
 
 def _nearest(view: GeNodeView) -> str:
+    if any(scales := view.get("scales", ())):  # Zeros leave it to the sizes.
+        sizes = view.dims(view.to_onnx_image(view.x), slice(2, None))
+        if [size * scale for size, scale in zip(sizes, scales, strict=True)] != view.ints("size"):
+            raise Unsupported(f"its scales {list(scales)} are not the ratios of its sizes")
     mode = _coordinates(view)
     rounding = "floor" if mode == "asymmetric" else "round_prefer_ceil"
     return _to_size(
@@ -110,8 +115,9 @@ _ONNX_RESIZE = {
 
 ROWS = (
     _sampled("ResizeBilinearV2", _bilinear, dtype=DataType.from_onnx(DType.FLOAT)),
-    _sampled("ResizeBilinearV2", _bilinear).d_form("size"),
-    *_sampled("ResizeNearestNeighborV2", _nearest).and_d_form("size"),
+    _sampled("ResizeBilinearV2", _bilinear).d_form(size=required(list[int])),
+    _sampled("ResizeNearestNeighborV2", _nearest, scales=if_given(list[float])),
+    _sampled("ResizeNearestNeighborV2", _nearest).d_form(size=required(list[int])),
     row(
         "Resize",
         "x roi? scales? sizes? -> y",
@@ -126,7 +132,7 @@ ROWS = (
         "x -> y",
         _blocks("DepthToSpace"),
         NamedBy.ATTRIBUTE,
-        block_size=REQUIRED,
+        block_size=required(int),
         mode="DCR",
         data_format="NHWC",
     ),
@@ -135,7 +141,7 @@ ROWS = (
         "x -> y",
         _blocks("SpaceToDepth"),
         NamedBy.ATTRIBUTE,
-        block_size=REQUIRED,
+        block_size=required(int),
         data_format="NHWC",
     ),
     row("ShuffleChannel", "x -> y", _shuffle_channels, group=1),

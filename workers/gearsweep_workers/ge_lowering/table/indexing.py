@@ -9,7 +9,7 @@ import numpy as np
 from gearsweep_workers.contract.errors import InvalidGear, Unsupported
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
-from gearsweep_workers.ge_lowering.operator_row import REQUIRED, Growth, row
+from gearsweep_workers.ge_lowering.operator_row import Growth, required, row
 from gearsweep_workers.ir.dtypes import INT64_MAX, DType
 from gearsweep_workers.specialise.kernels import slice_along
 
@@ -229,26 +229,26 @@ _WITH_AXES = "x begin end axes? strides? -> y"
 
 ROWS = (
     *row("Concat", "concat_dim x* -> y", _concat, LayoutFamily.CONCAT, N=1).and_d_form(
-        "concat_dim"
+        concat_dim=required(int)
     ),
     *row("ConcatV2", "x* concat_dim -> y", _concat, LayoutFamily.CONCAT, N=1).and_d_form(
-        "concat_dim"
+        concat_dim=required(int)
     ),
     row("Pack", "x* -> y", _pack, axis=0, N=1),
-    row("Unpack", "x -> y*", _unpack, num=REQUIRED, axis=0),
+    row("Unpack", "x -> y*", _unpack, num=required(int), axis=0),
     *row(
-        "Split", "split_dim x -> y*", _split_evenly, LayoutFamily.SPLIT, num_split=REQUIRED
-    ).and_d_form("split_dim"),
+        "Split", "split_dim x -> y*", _split_evenly, LayoutFamily.SPLIT, num_split=required(int)
+    ).and_d_form(split_dim=required(int)),
     *row(
         "SplitV",
         "x size_splits split_dim -> y*",
         _split_by_sizes,
         _resize_split,
         LayoutFamily.SPLIT,
-        num_split=REQUIRED,
-    ).and_d_form("size_splits split_dim"),
+        num_split=required(int),
+    ).and_d_form(size_splits=required(list[int]), split_dim=required(int)),
     *row("Slice", "x offsets size -> y", _slice, _resize_slice, LayoutFamily.RESIZING).and_d_form(
-        "offsets size"
+        offsets=required(list[int]), size=required(list[int])
     ),
     *row(
         "StridedSlice",
@@ -257,12 +257,12 @@ ROWS = (
         _resize_strided_slice,
         LayoutFamily.STRIDED_SLICE,
         **_MASKS,
-    ).and_d_form("begin end strides"),
+    ).and_d_form(begin=required(list[int]), end=required(list[int]), strides=required(list[int])),
     row("StridedSliceV2", _WITH_AXES, _strided_slice, _resize_strided_slice, **_MASKS),
     row("StridedSliceV3", _WITH_AXES, _strided_slice, _resize_strided_slice),
     row("Gather", "x indices -> y", _gather, validate_indices=True, **_GATHER),
     row("GatherV2", "x indices axis -> y", _gather, LayoutFamily.GATHER, **_GATHER),
-    row("GatherV2D", "x indices -> y", _gather, LayoutFamily.GATHER, axis=REQUIRED),
+    row("GatherV2D", "x indices -> y", _gather, LayoutFamily.GATHER, axis=required(int)),
     row(
         "GatherNd",
         "x indices -> y",
@@ -275,10 +275,14 @@ ROWS = (
         lambda view: view.op("GatherElements", *view.values, axis=view["dim"]),
         dim=0,
     ),
-    *row("OneHot", "x depth on_value off_value -> y", _one_hot, axis=-1).and_d_form("depth"),
-    *row("Pad", "x paddings -> y", _pad, LayoutFamily.RESIZING).and_d_form("paddings"),
+    *row("OneHot", "x depth on_value off_value -> y", _one_hot, axis=-1).and_d_form(
+        depth=required(int)
+    ),
+    *row("Pad", "x paddings -> y", _pad, LayoutFamily.RESIZING).and_d_form(
+        paddings=required(list[list[int]])
+    ),
     *row("PadV2", "x paddings constant_values -> y", _pad, LayoutFamily.FILLING).and_d_form(
-        "paddings"
+        paddings=required(list[list[int]])
     ),
     row("PadV3", "x paddings constant_values? -> y", _pad, LayoutFamily.FILLING, **_PAD_V3),
     row(
@@ -286,12 +290,12 @@ ROWS = (
         "x -> y",
         _pad,
         LayoutFamily.FILLING,
-        paddings=REQUIRED,
+        paddings=required(list[list[int]]),
         constant_values=0,
         **_PAD_V3,
     ),
-    row("MirrorPad", "x paddings -> y", _pad, LayoutFamily.RESIZING, mode=REQUIRED),
-    *row("ReverseV2", "x axis -> y", _reverse).and_d_form("axis"),
+    row("MirrorPad", "x paddings -> y", _pad, LayoutFamily.RESIZING, mode=required(str)),
+    *row("ReverseV2", "x axis -> y", _reverse).and_d_form(axis=required(list[int])),
     row("Tril", "x -> y", lambda view: _triangle(view, upper=0), diagonal=0),
     row("Triu", "x -> y", lambda view: _triangle(view, upper=1), diagonal=0),
 )

@@ -8,11 +8,12 @@ from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import (
-    REQUIRED,
     GeOperator,
     Meaning,
     NamedBy,
     Trait,
+    if_given,
+    required,
     row,
 )
 from gearsweep_workers.ge_lowering.storage import axis_names
@@ -190,7 +191,8 @@ def _image(name: str, ports: str, meaning: Meaning, *traits: Trait, **attrs: obj
 _BATCH_NORM = (
     "x scale offset mean? variance? -> y batch_mean batch_variance reserve_space_1 reserve_space_2"
 )
-_GROUPS = {"num_groups": REQUIRED, "data_format": "NHWC"}
+# Huawei's prototypes differ on the default of `data_format`, so none is filled in.
+_GROUPS = {"num_groups": required(int), "data_format": if_given(str)}
 _NORM_AXES = {"begin_norm_axis": 0, "begin_params_axis": 0}
 
 ROWS = (
@@ -214,7 +216,7 @@ ROWS = (
         momentum=0.1,
         is_training=True,
     ),
-    _image("BNInfer", "x scale offset mean variance -> y", _batch_norm, epsilon=REQUIRED),
+    _image("BNInfer", "x scale offset mean variance -> y", _batch_norm, epsilon=required(float)),
     _image(
         "BNInference",
         "x mean variance momentum scale? offset? -> y",

@@ -6,11 +6,10 @@ from typing import Any
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import (
-    IF_GIVEN,
-    REQUIRED,
     GeOperator,
     Meaning,
     NamedBy,
+    required,
     row,
 )
 from gearsweep_workers.ge_lowering.table import windows
@@ -92,12 +91,12 @@ def _adaptive_average(view: GeNodeView) -> str:
 
 
 def _pool(name: str, meaning: Meaning, **attrs: Any) -> GeOperator:
-    attrs = {"ksize": REQUIRED, "strides": REQUIRED} | attrs
-    attrs |= {name: IF_GIVEN for name in windows.MODES if name not in attrs}
+    attrs = {"ksize": required(list[int]), "strides": required(list[int])} | attrs
+    attrs |= {name: mode for name, mode in windows.MODES.items() if name not in attrs}
     return row(name, "x -> y", meaning, NamedBy.ATTRIBUTE, **attrs)
 
 
-_TENSORFLOW = {"padding": REQUIRED, "data_format": "NHWC"}
+_TENSORFLOW = {"padding": required(str), "data_format": "NHWC"}
 _CALCULATED = {
     "padding_mode": "CALCULATED",
     "pads": (0, 0, 0, 0),
@@ -109,13 +108,13 @@ _CALCULATED = {
 ROWS = (
     _pool("MaxPool", _max, **_TENSORFLOW),
     *row("MaxPoolV2", "x ksize strides -> y", _max, NamedBy.ATTRIBUTE, **_TENSORFLOW).and_d_form(
-        "ksize strides", "MaxPoolExt2"
+        "MaxPoolExt2", ksize=required(list[int]), strides=required(list[int])
     ),
     _pool("MaxPoolV3", _max, **_CALCULATED),
     _pool(
         "MaxPool3D",
         _max,
-        padding=REQUIRED,
+        padding=required(str),
         pads=(0,) * 6,
         dilation=(1,) * 5,
         ceil_mode=0,
@@ -125,9 +124,9 @@ ROWS = (
         "MaxPoolWithArgmaxV1",
         "x -> y argmax",
         _max_with_mask,
-        ksize=REQUIRED,
-        strides=REQUIRED,
-        pads=REQUIRED,
+        ksize=required(list[int]),
+        strides=required(list[int]),
+        pads=required(list[int]),
         dtype=3,
         dilation=(1, 1, 1, 1),
         ceil_mode=False,
@@ -137,7 +136,7 @@ ROWS = (
     _pool(
         "AvgPool3D",
         _average,
-        pads=REQUIRED,
+        pads=required(list[int]),
         ceil_mode=False,
         count_include_pad=True,
         divisor_override=0,
@@ -163,6 +162,6 @@ ROWS = (
         "x -> y",
         _adaptive_average,
         NamedBy.DESCRIPTOR,
-        output_size=REQUIRED,
+        output_size=required(list[int]),
     ),
 )

@@ -6,7 +6,7 @@ import math
 
 from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
-from gearsweep_workers.ge_lowering.operator_row import REQUIRED, Meaning, row
+from gearsweep_workers.ge_lowering.operator_row import Meaning, required, row
 
 
 def _operand(view: GeNodeView, name: str, flag: str) -> str:
@@ -65,7 +65,7 @@ ROWS = (
         "FullyConnection",
         "x w b? offset_w? -> y",
         _fully_connected,
-        num_output=REQUIRED,
+        num_output=required(int),
         transpose=False,
         axis=1,
         offset_x=0,
@@ -74,7 +74,7 @@ ROWS = (
         "Einsum",
         "x* -> y",
         lambda view: view.op("Einsum", *view.inputs("x"), equation=view["equation"]),
-        equation=REQUIRED,
-        N=REQUIRED,
+        equation=required(str),
+        N=required(int),
     ),
 )

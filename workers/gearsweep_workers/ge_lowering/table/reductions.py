@@ -8,11 +8,11 @@ from gearsweep_workers.ge.attributes import DataType
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import (
-    IF_GIVEN,
-    REQUIRED,
     GeOperator,
     Meaning,
     Trait,
+    if_given,
+    required,
     row,
 )
 from gearsweep_workers.ir.dtypes import DType
@@ -33,8 +33,10 @@ def _reduce(op: str) -> Meaning:
 
 
 def _reductions(name: str, op: str, *traits: Trait) -> tuple[GeOperator, GeOperator]:
-    attrs = {"keep_dims": False, "noop_with_empty_axes": IF_GIVEN}
-    return row(name, "x axes -> y", _reduce(op), *traits, **attrs).and_d_form("axes")
+    attrs = {"keep_dims": False, "noop_with_empty_axes": if_given(bool)}
+    return row(name, "x axes -> y", _reduce(op), *traits, **attrs).and_d_form(
+        axes=required(list[int])
+    )
 
 
 def _index_of(op: str) -> Meaning:
@@ -81,7 +83,7 @@ def _softmax(op: str) -> Meaning:
 
 
 _INT64 = DataType.from_onnx(DType.INT64)
-_WITH_VALUE = {"dimension": REQUIRED, "keep_dims": False, "indice_dtype": IF_GIVEN}
+_WITH_VALUE = {"dimension": required(int), "keep_dims": False, "indice_dtype": if_given(DataType)}
 
 ROWS = (
     *_reductions("ReduceSum", "ReduceSum", LayoutFamily.REDUCTION),
@@ -97,14 +99,18 @@ ROWS = (
         LayoutFamily.REDUCTION,
         keep_dims=False,
         noop_with_empty_axes=True,
-    ).and_d_form("axes", noop_with_empty_axes=False),
+    ).and_d_form(axes=required(list[int]), noop_with_empty_axes=False),
     *row("ArgMaxV2", "x dimension -> y", _index_of("ArgMax"), dtype=_INT64).and_d_form(
-        "dimension", "ArgMaxD"
+        "ArgMaxD", dimension=required(int)
     ),
-    *row("ArgMin", "x dimension -> y", _index_of("ArgMin"), dtype=_INT64).and_d_form("dimension"),
+    *row("ArgMin", "x dimension -> y", _index_of("ArgMin"), dtype=_INT64).and_d_form(
+        dimension=required(int)
+    ),
     row("ArgMaxWithValue", "x -> indice values", _with_value("Max"), **_WITH_VALUE),
     row("ArgMinWithValue", "x -> indice values", _with_value("Min"), **_WITH_VALUE),
-    *row("Cumsum", "x axis -> y", _cumsum, exclusive=False, reverse=False).and_d_form("axis"),
+    *row("Cumsum", "x axis -> y", _cumsum, exclusive=False, reverse=False).and_d_form(
+        axis=required(int)
+    ),
     row("TopK", "x k -> values indices", _top_k, sorted=True, largest=True, dim=-1),
     row(
         "TopKV2",
@@ -113,7 +119,7 @@ ROWS = (
         sorted=True,
         dim=-1,
         largest=True,
-        indices_dtype=IF_GIVEN,
+        indices_dtype=if_given(int),
     ),
     row(
         "SoftmaxV2",

@@ -10,11 +10,11 @@ from gearsweep_workers.ge_lowering import storage
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import (
-    IF_GIVEN,
-    REQUIRED,
     Growth,
     Resize,
     Rewrite,
+    if_given,
+    required,
     row,
 )
 from gearsweep_workers.ir.dtypes import FLOATS, DType, Type, plain_sizes
@@ -186,7 +186,7 @@ def _cast(view: GeNodeView) -> str:
     return view.cast(view.x, view.dtype_attribute("dst_type"))
 
 
-_INT32 = DataType.from_onnx(DType.INT32)
+_INT32 = int(DataType.from_onnx(DType.INT32))  # These prototypes declare a plain integer.
 
 ROWS = (
     row(
@@ -197,7 +197,7 @@ ROWS = (
         LayoutFamily.RESHAPE,
         axis=0,
         num_axes=-1,
-        allowzero=IF_GIVEN,
+        allowzero=if_given(int),
     ),
     row("Flatten", "x -> y", _flatten, _resize_flatten, LayoutFamily.RESHAPE, axis=1),
     row(
@@ -210,7 +210,13 @@ ROWS = (
         end_axis=-1,
     ),
     row(
-        "Squeeze", "x -> y", _squeeze, _resize_squeeze, LayoutFamily.RESHAPE, axis=(), axes=IF_GIVEN
+        "Squeeze",
+        "x -> y",
+        _squeeze,
+        _resize_squeeze,
+        LayoutFamily.RESHAPE,
+        axis=(),
+        axes=if_given(list[int]),
     ),
     row("SqueezeV2", "x -> y", _squeeze, _resize_squeeze, LayoutFamily.RESHAPE, axis=()),
     row("SqueezeV3", "x axes? -> y", _squeeze, _resize_squeeze, LayoutFamily.RESHAPE),
@@ -218,27 +224,37 @@ ROWS = (
     row("UnsqueezeV2", "x -> y", _unsqueeze, LayoutFamily.RESHAPE, axis=()),
     row("UnsqueezeV3", "x axes -> y", _unsqueeze, LayoutFamily.RESHAPE),
     row("ExpandDims", "x axis -> y", _unsqueeze, LayoutFamily.RESHAPE),
-    *row("Transpose", "x perm -> y", _transpose, LayoutFamily.TRANSPOSE).and_d_form("perm"),
+    *row("Transpose", "x perm -> y", _transpose, LayoutFamily.TRANSPOSE).and_d_form(
+        perm=required(list[int])
+    ),
     row("Permute", "x -> y", _permute, LayoutFamily.TRANSPOSE, order=(0,)),
-    *row("BroadcastTo", "x shape -> y", _expand, _holds_the_result("shape")).and_d_form("shape"),
-    *row("Expand", "x shape -> y", _expand, _holds_the_result("shape")).and_d_form("shape"),
-    *row("Tile", "x multiples -> y", _tile, LayoutFamily.RESIZING).and_d_form("multiples"),
-    *row("Fill", "dims value -> y", _fill, _holds_the_result("dims")).and_d_form("dims"),
+    *row("BroadcastTo", "x shape -> y", _expand, _holds_the_result("shape")).and_d_form(
+        shape=required(list[int])
+    ),
+    *row("Expand", "x shape -> y", _expand, _holds_the_result("shape")).and_d_form(
+        shape=required(list[int])
+    ),
+    *row("Tile", "x multiples -> y", _tile, LayoutFamily.RESIZING).and_d_form(
+        multiples=required(list[int])
+    ),
+    *row("Fill", "dims value -> y", _fill, _holds_the_result("dims")).and_d_form(
+        dims=required(list[int])
+    ),
     row("ZerosLike", "x -> y", lambda view: _filled_like(view, ones=False)),
     row("OnesLike", "x -> y", lambda view: _filled_like(view, ones=True)),
-    row("Range", "start limit delta -> y", _range, is_closed=IF_GIVEN),
+    row("Range", "start limit delta -> y", _range, is_closed=if_given(bool)),
     row("Shape", "x -> y", _shapes, dtype=_INT32),
     row("ShapeN", "x* -> y*", _shapes, dtype=_INT32),
     row("GetShape", "x* -> y", _all_shapes),
     row("Size", "x -> y", _size, dtype=_INT32),
     row("Rank", "x -> y", lambda view: view.builder.constant(view.rank(view.x), DType.INT32)),
-    row("Cast", "x -> y", _cast, LayoutFamily.SCALING, dst_type=REQUIRED),
+    row("Cast", "x -> y", _cast, LayoutFamily.SCALING, dst_type=required(int)),
     row(
         "TransData",
         "src -> dst",
         _trans_data,
-        src_format=REQUIRED,
-        dst_format=REQUIRED,
+        src_format=required(str),
+        dst_format=required(str),
         src_subformat=0,
         dst_subformat=0,
         groups=1,
@@ -248,6 +264,6 @@ ROWS = (
     row("StopGradient", "x -> y", _identity, LayoutFamily.SCALING),
     row("TensorMove", "x -> y", _identity),
     row("IdentityN", "x* -> y*", _identity),
-    row("UpdateTensorDesc", "x -> y", _identity, shape=REQUIRED),
+    row("UpdateTensorDesc", "x -> y", _identity, shape=required(list[int])),
     row("NoOp", "->", _identity),
 )

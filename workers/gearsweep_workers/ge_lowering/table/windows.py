@@ -5,10 +5,10 @@ from typing import Any
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
-from gearsweep_workers.ge_lowering.operator_row import IF_GIVEN
+from gearsweep_workers.ge_lowering.operator_row import if_given
 from gearsweep_workers.ir.dtypes import Type
 
-MODES = dict.fromkeys(("padding_mode", "padding", "auto_pad"), IF_GIVEN)
+MODES = dict.fromkeys(("padding_mode", "padding", "auto_pad"), if_given(str))
 """The attributes that may hold a mode of padding."""
 
 
