@@ -11,8 +11,15 @@ from gearsweep_workers.files import stores
 
 PathLike = str | os.PathLike[str]
 
-# Where `@` comes before a revision, or after a container or a user's name with no password.
-_HARMLESS_AT = r"hf:|abfs|(?:s?ftp|ssh|hdfs)://[^/:@]*@[^/@]*(?:/|$)"
+_CREDENTIALS = re.compile(
+    r"""
+      (?:s3a?|gc?s|hf):// [^/]* :                # These have no port, so that is a password.
+    | [^/]*// [^/\[]* : (?!\d+/) .* @            # A password, which may hold a slash.
+    | (?!hf:|abfs|s?ftp:|ssh:|hdfs:) [^/]*// [^/]* @  # A token, where no user's name belongs.
+    | .* \? .* =                                 # A query, such as a signature.
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
 
 
 def locate(text: PathLike, folder: str | None = None) -> str:
@@ -22,7 +29,7 @@ def locate(text: PathLike, folder: str | None = None) -> str:
         text = unquote(urlsplit(text).path)
     if re.match(r"[A-Za-z][\w+.-]*://", text):
         # The location goes into the tables and the report, where a secret must not.
-        if re.match(rf"(?!{_HARMLESS_AT})[^/]*//[^/]*@", text) or re.search(r"\?.*=", text):
+        if _CREDENTIALS.match(text):
             raise UsageError(
                 "a URL cannot hold credentials or options: give them in the environment, "
                 "as with AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"

@@ -1,9 +1,14 @@
 """Stores that fail, change or differ from Amazon's, each a real server on loopback."""
 
+import base64
+import hashlib
+import io
 import json
 import os
 import pickle
+import shutil
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -32,11 +37,11 @@ DATA = bytes(range(256)) * 40
 
 
 @contextmanager
-def serving(answer):
-    server = make_server("127.0.0.1", 0, Request.application(answer), threaded=True)
+def serving(answer, tls=None):
+    server = make_server("127.0.0.1", 0, Request.application(answer), True, ssl_context=tls)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     try:
-        yield f"http://127.0.0.1:{server.port}"
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.port}"
     finally:
         server.shutdown()
 
@@ -194,6 +199,7 @@ def s3(bucket, monkeypatch):
         with one_at_a_time:
             return Response.from_app(moto, request.environ, buffered=True)
 
+    state.answer = answer
     with serving(answer) as state.endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", state.endpoint)
         yield state
@@ -218,7 +224,7 @@ def test_s3_faults_are_plain_errors(s3, bucket, tmp_path):
 
 @pytest.mark.parametrize("data", [b"", b"\xa5", b"a\x5a", DATA], ids=len)
 def test_a_file_on_s3_may_end_in_any_byte(data, bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(s3_store, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(s3_store, "_PART_BYTES", 4000)
     bucket.put_object(Key="a", Body=data)
     stores.download(url := f"s3://{bucket.name}/a", tmp_path / "a")
     assert stores.read_bytes(url) == (tmp_path / "a").read_bytes() == data
@@ -235,8 +241,7 @@ def test_removing_from_s3_takes_one_request_and_leaves_no_marker(s3, bucket):
 
 
 def test_an_object_too_large_for_one_copy_is_copied_in_parts(s3, bucket, monkeypatch):
-    monkeypatch.setattr(s3_store, "_ONE_COPY_BYTES", 6 << 20)
-    monkeypatch.setattr(s3_store, "_COPY_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_store, "_PART_BYTES", 5 << 20)
     bucket.put_object(Key="a", Body=DATA * 1000)
     s3.meddle = lambda request: (
         "x-amz-copy-source" in request.headers
@@ -259,6 +264,116 @@ def test_the_aws_profile_can_put_the_bucket_in_the_host_name(s3, bucket, tmp_pat
     stores.write_bytes(f"{s3.url}/a", DATA)
     assert stores.read_tagged(f"{s3.url}/a")[0] == stores.read_bytes(f"{s3.url}/a") == DATA
     assert {request.host.split(":")[0] for request in s3.requests} == {f"{bucket.name}.localhost"}
+
+
+@pytest.fixture
+def private_s3(s3, tmp_path, monkeypatch):
+    """The same over TLS, where clients upload differently, with a certificate of its own."""
+    if not shutil.which("openssl"):
+        pytest.skip("this needs openssl")
+    s3.certificate, key = str(tmp_path / "certificate"), str(tmp_path / "key")
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=store -addext"
+    files = ["-out", s3.certificate, "-keyout", key]
+    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+    with serving(s3.answer, (s3.certificate, key)) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        yield s3
+
+
+def test_a_private_certificate_is_trusted_only_through_the_bundle(private_s3, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    assert_fault(stores.write_bytes, url := f"{private_s3.url}/a", DATA, match="CERTIFICATE")
+    monkeypatch.setenv("AWS_CA_BUNDLE", private_s3.certificate)
+    stores.write_bytes(url, DATA)
+    assert stores.read_bytes(url) == DATA
+
+
+def refuse_as_obs_and_oss(request):
+    if "aws-chunked" in request.headers.get("Content-Encoding", ""):
+        return s3_error(400, "NotImplemented")
+    if "delete" in request.args:
+        request.environ["wsgi.input"] = io.BytesIO(body := request.get_data())
+        if base64.b64decode(request.headers.get("Content-MD5", "")) != hashlib.md5(body).digest():
+            return s3_error(400, "MissingArgument")
+    return None
+
+
+@pytest.mark.usefixtures("in_process")
+def test_obs_and_oss_take_every_request(private_s3, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", private_s3.certificate)
+    monkeypatch.setattr(s3_store, "_PART_BYTES", 5 << 20)
+    private_s3.meddle, url = refuse_as_obs_and_oss, private_s3.url
+    assert gearsweep.run(make_zoo(tmp_path / "zoo", "a.onnx"), out=f"{url}/out").ok
+    stores.move(write(tmp_path / "large", DATA * 600), f"{url}/out/large")
+    assert sum("partNumber" in request.args for request in private_s3.requests) == 2
+    stores.download(f"{url}/out/large", tmp_path / "back")
+    assert (tmp_path / "back").read_bytes() == (tmp_path / "large").read_bytes()
+    stores.remove_tree(f"{url}/out")
+    assert keys(bucket) == []
+
+
+def test_the_parts_of_a_huge_file_grow_so_that_10000_hold_it(s3, tmp_path):
+    def note_and_stop(params, **_):
+        sizes.append(len(params["Body"]))
+        raise ValueError("enough")
+
+    sizes, size = [], 700 << 30
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(size)
+    events = s3_store.s3_store()._client.meta.events
+    events.register("provide-client-params.s3.UploadPart", note_and_stop)
+    with pytest.raises(OSError, match="enough"):
+        stores.move(tmp_path / "sparse", f"{s3.url}/a")
+    assert max(sizes) * 10_000 >= size
+    assert s3.requests[-1].method == "DELETE"  # No parts are left to be paid for.
+
+
+def test_an_answer_that_breaks_off_is_asked_for_again(s3, bucket):
+    def break_off(request):
+        s3.meddle = lambda _: None
+        connection = request.environ["werkzeug.socket"]
+        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nabc")
+        connection.shutdown(socket.SHUT_RDWR)
+        return Response()
+
+    bucket.put_object(Key="a", Body=DATA)
+    s3.meddle = break_off
+    assert stores.read_bytes(f"{s3.url}/a") == DATA
+
+
+def test_a_file_that_stays_in_a_removed_folder_is_a_fault(s3, bucket):
+    bucket.put_object(Key="a/b")
+    refusal = "<DeleteResult><Error><Key>a/b</Key><Code>AccessDenied</Code></Error></DeleteResult>"
+    s3.meddle = lambda request: "delete" in request.args and Response(refusal)
+    assert_fault(stores.remove_tree, f"{s3.url}/a", match="AccessDenied")
+
+
+def test_s3_lists_odd_names_and_no_folder_markers(s3, bucket):
+    for key in ("a/", "a/b/", "a/b/c d+%41", "a/模型 #1", "ab"):
+        bucket.put_object(Key=key)
+    assert sorted(stores.list_names(f"{s3.url}/a")) == ["b", "模型 #1"]
+    assert sorted(stores.list_names(s3.url)) == ["a", "ab"]
+    listed = stores.list_files(f"{s3.url}/a")
+    assert sorted(listed) == ["b/c d+%41", "模型 #1"]
+    assert all(stores.stat(f"{s3.url}/a/{n}").version == listed[n].version for n in listed)
+    assert stores.stat(f"{s3.url}/a") is stores.stat(s3.url) is None
+    with pytest.raises(FileNotFoundError):
+        stores.duplicate(f"{s3.url}/absent", f"{s3.url}/b")
+
+
+def test_a_public_bucket_needs_no_credentials(s3, bucket, tmp_path, monkeypatch):
+    bucket.put_object(Key="a", Body=DATA, ACL="public-read")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name)
+    assert stores.read_bytes(f"{s3.url}/a") == DATA
+    assert "Authorization" not in s3.requests[0].headers
+
+
+def test_the_bucket_goes_in_the_path_unless_the_profile_says_otherwise(s3, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint.replace("127.0.0.1", "localhost"))
+    stores.write_bytes(f"{s3.url}/a", DATA)
+    assert [request.path for request in s3.requests] == [f"/{bucket.name}/a"]
 
 
 def ignore_conditions(request):
@@ -344,11 +459,41 @@ def test_gcs_gets_credentials_only_if_it_wants_them(is_public, monkeypatch):
     assert set(tokens[1:]) == {None if is_public else "Bearer t"}
 
 
-def test_a_url_may_name_a_user_but_no_password():
-    assert locate("sftp://ann@host:22/zoo") == "sftp://ann@host:22/zoo"
-    for url in ("sftp://ann:secret@host/zoo", "ftp://a@b:secret@host", "https://token@host/a"):
-        with pytest.raises(gearsweep.UsageError, match="credentials"):
-            locate(url)
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sftp://ann@host:22/zoo",
+        "sftp://ann@host:22/zoo@2",
+        "s3://bucket/12:30/a@2x.onnx",
+        "http://[::1]:80/a@1/b.onnx",
+        "https://host:8443/a@1/b.onnx",
+        "hf://org/repo@refs/pr/1/a.onnx",
+        "abfs://container@account/zoo",
+    ],
+)
+def test_a_url_may_name_a_user_a_port_or_a_revision(url):
+    assert locate(url) == url
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sftp://ann:secret@host/zoo",
+        "sftp://ann:/secret@host/zoo",
+        "ftp://a@b:secret@host",
+        "https://secret@host/a",
+        "https://ann:my/secret@host/a",
+        "https://host/a?key=secret",
+        "s3://KEY:my/secret/key@bucket/a",
+        "S3://KEY:12/secret@bucket/a",
+        "hf://ann:secret@org/repo",
+        "abfs://container:my/secret==@account/zoo",
+    ],
+)
+def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
+    with pytest.raises(gearsweep.UsageError, match="credentials") as caught:
+        locate(url)
+    assert "secret" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

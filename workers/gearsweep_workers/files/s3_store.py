@@ -1,88 +1,128 @@
-"""S3 through Arrow, and through boto3, which is slow to import, for what Arrow cannot do."""
+"""S3 and the stores that imitate it, through boto3, which reads all of AWS's own settings."""
 
+import base64
+import hashlib
 import os
-import re
-from configparser import RawConfigParser
-from contextlib import suppress
-from functools import cache, cached_property
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pyarrow import NativeFile, fs
+import boto3
+from boto3.s3.transfer import TransferConfig
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.exceptions import ClientError, IncompleteReadError, ResponseStreamingError
 
-from gearsweep_workers.files.remote_stores import (
-    CHUNK_BYTES,
-    TIMEOUT_SECONDS,
-    ArrowStore,
-    arrow_path,
-)
+from gearsweep_workers.files.remote_stores import TIMEOUT_SECONDS, Stat, Store, dated_stat
 
-_ONE_COPY_BYTES = 5 * 10**9
-_COPY_PART_BYTES = 256 << 20
+_PART_BYTES = 64 << 20
+"""A larger file goes in parts. boto3 enlarges them where there would be over 10,000."""
+_PARTS_IN_FLIGHT = 4
+_CLIENT_SECONDS = 300
+"""A client reads `~/.aws/credentials` once, and a long sweep may outlive the keys there."""
+_connecting = threading.Lock()
 
 
-class S3Store(ArrowStore):
-    def __init__(self, bucket: str, endpoint: str | None) -> None:
-        profile = _aws_profile()
-        self._endpoint = endpoint or profile.get("endpoint_url")
-        self._is_virtual = bool(re.search(r"addressing_style\s*=\s*virtual", profile.get("s3", "")))
-        super().__init__(
-            fs.S3FileSystem(
-                endpoint_override=self._endpoint,
-                region=None if self._endpoint else fs.resolve_s3_region(bucket),
-                force_virtual_addressing=self._is_virtual,
-                allow_delayed_open=True,  # One request for a small file, not three.
-                background_writes=False,  # They would queue a whole weights file in memory.
-                request_timeout=TIMEOUT_SECONDS,
-            )
+class S3Store(Store):
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._in_parts = TransferConfig(
+            multipart_threshold=_PART_BYTES,
+            multipart_chunksize=_PART_BYTES,
+            max_concurrency=_PARTS_IN_FLIGHT,
+            preferred_transfer_client="classic",  # The other one ignores the client's settings.
         )
 
+    def stat(self, url: str) -> Stat | None:
+        if _object(url)["Key"]:
+            with suppress(FileNotFoundError):
+                found = _existing(self._client.head_object, url)
+                return dated_stat(found["ContentLength"], found["LastModified"])
+        return None
+
+    def list_names(self, url: str) -> list[str]:
+        paths = []
+        for page in self._pages(url, Delimiter="/"):
+            paths += [folder["Prefix"] for folder in page.get("CommonPrefixes", ())]
+            paths += [file["Key"] for file in page.get("Contents", ())]
+        names = (path.removeprefix(_prefix(url)).rstrip("/") for path in paths)
+        return list(filter(None, names))
+
+    def list_files(self, url: str) -> dict[str, Stat]:
+        prefix = _prefix(url)
+        return {
+            file["Key"].removeprefix(prefix): dated_stat(file["Size"], file["LastModified"])
+            for page in self._pages(url)
+            for file in page.get("Contents", ())
+            if not file["Key"].endswith("/")  # Some tools mark a folder with an empty object.
+        }
+
     def read(self, url: str, count: int | None) -> bytes:
-        with self._files.open_input_file(arrow_path(url)) as stream:
-            size = stream.size() if count is None else min(count, stream.size())
-            return bytes(_read_range(stream, 0, size))
+        if count is None:
+            return self.read_tagged(url)[0]
+        try:
+            found = _existing(self._client.get_object, url, Range=f"bytes=0-{count}")
+        except ClientError as error:
+            if _status(error) == 416:  # An empty file has no range.
+                return b""
+            raise
+        return bytes(found["Body"].read()[:count])
+
+    def write(self, url: str, data: bytes | memoryview) -> None:
+        self._client.put_object(**_object(url), Body=bytes(data))
 
     def download(self, url: str, target: Path) -> None:
-        with self._files.open_input_file(arrow_path(url)) as stream, target.open("wb") as file:
-            for start in range(0, stream.size(), CHUNK_BYTES):
-                file.write(_read_range(stream, start, min(CHUNK_BYTES, stream.size() - start)))
+        found = self._get_whole(url)
+        with closing(found["Body"]) as body, target.open("wb") as file:
+            if found["ContentLength"] <= _PART_BYTES:
+                shutil.copyfileobj(body, file)
+            else:
+                body.close()
+                self._client.download_fileobj(**_object(url), Fileobj=file, Config=self._in_parts)
+        if target.stat().st_size != found["ContentLength"]:
+            raise OSError("the download was cut short")
+
+    def upload(self, source: Path, url: str) -> None:
+        if source.stat().st_size > _PART_BYTES:
+            self._client.upload_file(str(source), **_object(url), Config=self._in_parts)
+            return
+        with source.open("rb") as file:  # `upload_file` would start threads for each small file.
+            self._client.put_object(**_object(url), Body=file)
 
     def copy(self, url: str, target: str) -> None:
         try:
-            super().copy(url, target)
-        except OSError:
-            if not (found := self.stat(url)):
-                raise FileNotFoundError(url) from None
-            if found[0] <= _ONE_COPY_BYTES:
-                raise
-            from boto3.s3.transfer import TransferConfig
-
-            parts = TransferConfig(multipart_chunksize=_COPY_PART_BYTES)
-            self._client.copy(_object(url), **_object(target), Config=parts)
+            self._client.copy_object(CopySource=_object(url), **_object(target))
+        except ClientError:  # Each store has its own limit for one copy, and its own refusal.
+            _existing(self._client.head_object, url)
+            self._client.copy(_object(url), **_object(target), Config=self._in_parts)
 
     def remove(self, url: str) -> None:
-        # Arrow would look first, and then put an empty object in the place of the folder.
         self._client.delete_object(**_object(url))
 
     def remove_tree(self, url: str) -> None:
-        if self.list_names(url):
-            self._files.delete_dir_contents(arrow_path(url), missing_dir_ok=True)
-            self.remove(f"{url}/")
+        for page in self._pages(url):
+            if keys := [{"Key": file["Key"]} for file in page.get("Contents", ())]:
+                answer = self._client.delete_objects(
+                    Bucket=_object(url)["Bucket"], Delete={"Objects": keys, "Quiet": True}
+                )
+                for refusal in answer.get("Errors", ()):
+                    raise OSError(f"{refusal['Key']} was not removed: {refusal['Code']}")
 
     def read_tagged(self, url: str) -> tuple[bytes, str]:
-        try:
-            found = self._client.get_object(**_object(url))
-        except self._client.exceptions.NoSuchKey:
-            raise FileNotFoundError(url) from None
-        return found["Body"].read(), found["ETag"]
+        found = self._get_whole(url)
+        return found["Body"].read(), found.get("ETag", "")
 
     def write_if(self, url: str, data: bytes, tag: str | None) -> bool | None:
         condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
         try:
             self._client.put_object(**_object(url), Body=data, **condition)
-        except self._client.exceptions.ClientError as error:
-            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            if status in (400, 501):
+        except ClientError as error:
+            if (status := _status(error)) in (400, 501):
                 return None
             if status not in (404, 409, 412):
                 raise
@@ -92,55 +132,73 @@ class S3Store(ArrowStore):
             return False
         return True
 
-    @cached_property
-    def _client(self) -> Any:
-        import boto3
-        from botocore.config import Config
+    def recover(self, error: Exception) -> bool:
+        """boto3 repeats a request that fails, but not one whose answer breaks off."""
+        return isinstance(error, ResponseStreamingError | IncompleteReadError)
 
-        config = Config(
-            s3={"addressing_style": "virtual" if self._is_virtual else "auto"},
-            ignore_configured_endpoint_urls=True,  # Both libraries must reach the same server.
-            request_checksum_calculation="when_required",  # Few stores but Amazon's take them.
-            response_checksum_validation="when_required",
-            retries={"mode": "standard"},
-            max_pool_connections=32,
-        )
-        endpoint = self._endpoint
-        if endpoint and "://" not in endpoint:
-            endpoint = f"https://{endpoint}"
-        return boto3.Session().client(
-            "s3", self._files.region or None, endpoint_url=endpoint, config=config
-        )
+    def _get_whole(self, url: str) -> Any:
+        found = _existing(self._client.get_object, url)
+        if found["ResponseMetadata"]["HTTPStatusCode"] == 206:
+            raise OSError("the server sent only a part of the file")
+        return found
+
+    def _pages(self, url: str, **options: str) -> Iterator[Any]:
+        with suppress(self._client.exceptions.NoSuchBucket):
+            yield from self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=_object(url)["Bucket"], Prefix=_prefix(url), **options
+            )
 
 
-def s3_store(bucket: str) -> S3Store:
+def s3_store() -> Store:
+    settings = [(name, os.environ[name]) for name in os.environ if name.startswith("AWS_")]
+    with _connecting:  # Else each of many threads would make a client of its own.
+        return _connect(frozenset(settings), time.monotonic() // _CLIENT_SECONDS)
+
+
+@lru_cache(maxsize=1)
+def _connect(*until_these_change: object) -> Store:
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+    config = Config(
+        signature_version=None if session.get_credentials() else UNSIGNED,  # For public buckets.
+        # Checksums come in `aws-chunked` uploads, which Huawei OBS and Alibaba OSS refuse.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        retries={"mode": "standard"},
+        read_timeout=TIMEOUT_SECONDS,
+        max_pool_connections=32,
+    )
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return _connect(bucket, endpoint)
+    bare_host = endpoint and "://" not in endpoint
+    client = session.client(
+        "s3", endpoint_url=f"https://{endpoint}" if bare_host else None, config=config
+    )
+    client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+    return S3Store(client)
 
 
-_connect = cache(S3Store)
+def _add_md5(request: Any, **_: object) -> None:
+    """OBS and OSS demand this header, which boto3 has dropped for newer checksums."""
+    digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
-def _aws_profile() -> dict[str, str]:
-    config = RawConfigParser(strict=False)
-    config.read(Path(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")).expanduser())
-    name = os.environ.get("AWS_PROFILE", "default")
-    return next((dict(config[key]) for key in (f"profile {name}", name) if key in config), {})
+def _existing(request: Any, url: str, **options: str) -> Any:
+    try:
+        return request(**_object(url), **options)
+    except ClientError as error:
+        if _status(error) == 404 and error.response["Error"].get("Code") != "NoSuchBucket":
+            raise FileNotFoundError(url) from None
+        raise
 
 
-def _read_range(stream: NativeFile, start: int, size: int) -> bytearray:
-    """Arrow counts a short answer from S3 as whole, so see that the last byte gets written."""
-    data = bytearray(size)
-    if not size:
-        return data
-    for mark in (0xA5, 0x5A):  # The file's own byte can be one of them, but not both.
-        data[-1] = mark
-        stream.seek(start)
-        if stream.readinto(data) == size and data[-1] != mark:
-            return data
-    raise OSError("the download was cut short")
+def _status(error: ClientError) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
 
 
 def _object(url: str) -> dict[str, str]:
-    bucket, _, key = arrow_path(url).partition("/")
+    bucket, _, key = url.removeprefix("s3://").partition("/")
     return {"Bucket": bucket, "Key": key}
+
+
+def _prefix(folder: str) -> str:
+    return _object(f"{folder.rstrip('/')}/")["Key"]
