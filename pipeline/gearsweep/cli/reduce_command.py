@@ -1,5 +1,6 @@
 """`gearsweep reduce`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -33,7 +34,7 @@ def reduce_command(
 ) -> None:
     """Shrink a model, or a sweep's failed gear, to a few nodes that fail in the same way."""
     from gearsweep.commands.failed_row import failed_row
-    from gearsweep.commands.failing_check import Check
+    from gearsweep.commands.failing_check import Check, shell_command
     from gearsweep.commands.reduction import Reduction
     from gearsweep_workers.files.scratch import scratch_folder
     from gearsweep_workers.jobs import machine
@@ -45,9 +46,11 @@ def reduce_command(
     given, error_kind = {key: value for key, value in options.items() if value}, None
     with scratch_folder() as scratch:
         if check is None:
-            source, of_row, check, error_kind = failed_row(source, name, gear, scratch)
+            source, of_row, command, error_kind = failed_row(source, name, gear, scratch)
             given = of_row | given
+        else:
+            command = partial(shell_command, check)
         workers = workers or min(machine.cores(), _MOST_WORKERS)
-        Reduction(Check(check), out, scratch, workers, budget, timeout).run(
+        Reduction(Check(command), out, scratch, workers, budget, timeout).run(
             source, given, error_kind
         )

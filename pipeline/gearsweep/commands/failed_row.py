@@ -1,17 +1,21 @@
 """From a failed row of a sweep to a model and a check that `reduce` can start from."""
 
 import json
-import shlex
 import sys
+from collections import ChainMap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gearsweep.commands.api import convert
+from gearsweep.commands.failing_check import Command
 from gearsweep.common.errors import UsageError
 from gearsweep.common.toml_text import toml_value
-from gearsweep.results.tables import load, only_models
-from gearsweep_workers.contract.options import COMPANIONS
+from gearsweep.folder.ledger import Ledger
+from gearsweep.results.tables import Sweep, load, only_models
+from gearsweep_workers.contract.options import COMPANIONS, TRAFFIC_LIMITS
 from gearsweep_workers.contract.rows import Status
+from gearsweep_workers.contract.settings import matches
+from gearsweep_workers.jobs.output import Output
 
 # These make a gear's graph of its source, and would not fit a part of that graph.
 _SHAPING = {*COMPANIONS, "dim", "input_shape", "input_format", "batch_axes", "change_fixed_dims"}
@@ -25,7 +29,7 @@ class FailedRow(NamedTuple):
     model: str
     options: dict[str, Any]
     """What chooses its inputs."""
-    command: str
+    command: Command
     error_kind: str
 
 
@@ -42,16 +46,19 @@ def failed_row(folder: str, name: str | None, number: int | None, scratch: Path)
         raise UsageError(f"gear {number} of {model['model']} did not fail")
     row = next(iter(broken), model)
 
-    settings, reproduce = json.loads(model["settings"] or "{}"), shlex.split(model["reproduce"])
-    if "traffic" in settings:  # The settings hold only its digest.
-        settings["traffic"] = reproduce[reproduce.index("--traffic") + 1]
+    source, file_name = _source_of(sweep, model)
+    settings = _with_limits(json.loads(model["settings"] or "{}"), sweep, model["model"], file_name)
+    shapes, number = _source_shapes(row), row.get("gear", 0)
+    if "traffic" in settings:  # They hold only its digest, and the row has the gear that it chose.
+        dropped = {"traffic", *TRAFFIC_LIMITS, *COMPANIONS["traffic"]}
+        settings = {key: value for key, value in settings.items() if key not in dropped}
+        if shapes := shapes or next(map(_source_shapes, gears), {}):
+            settings["gears"], number = [shapes], 0
     shaping, feeding = (
         {k: settings[k] for k in keys if k in settings} for keys in (_SHAPING, _FEEDING)
     )
-    source = reproduce[2]
     later = {k: v for k, v in settings.items() if k not in _SHAPING | _FEEDING | _NO_PART}
     if row["error_stage"] in _EARLY_STAGES:
-        shapes = {port["name"]: port["shape"] for port in row.get("inputs", ())}
         feeding |= {"gears": [shapes]} if shapes else {}
     else:
         if dims := shaping.get("dim"):  # Those of other models would be taken for misspelt.
@@ -59,11 +66,44 @@ def failed_row(folder: str, name: str | None, number: int | None, scratch: Path)
                 dim: sizes for dim, sizes in dims.items() if dim in model["dim_names"]
             }
         made = convert(source, scratch / "gears", verify=False, emit="onnx", **shaping)
-        if not (path := made.gears["path"].to_pylist()[row.get("gear", 0) :][:1]) or not path[0]:
+        if not (path := made.gears["path"].to_pylist()[number:][:1]) or not path[0]:
             raise UsageError(f"the gear can no longer be made: {made.models['error'][0]}")
         source = f"{made.location}/{path[0]}"
 
     words = [sys.executable, "-m", "gearsweep", "convert", "--force"]
     words += [word for key in later for word in ("--set", f"{key} = {toml_value(later[key])}")]
-    command = f"{shlex.join(words)} {{model}} --data {{inputs}} --out {{out}}"
+
+    def command(candidate: Path, inputs: Path, out: Path) -> list[str]:
+        return [*words, str(candidate), "--data", str(inputs), "--out", str(out)]
+
     return FailedRow(source, feeding, command, row["error_kind"])
+
+
+def _source_of(sweep: Sweep, model: dict[str, Any]) -> tuple[str, str]:
+    """Return where a model is, and the name of its file, which may be an archive."""
+    # A table holds only text, and a path need not be text.
+    if entry := Ledger(Output(sweep.location), sweep).entries.get(model["model"]):
+        receipt = entry.receipt()
+        return receipt.source + receipt.name.removeprefix(receipt.job), receipt.job
+    return model["source"], model["model"]
+
+
+def _with_limits(settings: dict[str, Any], sweep: Sweep, *names: str) -> dict[str, Any]:
+    """Add the config's limits on time and memory. A row lacks them, and may have failed by them."""
+    blocks = sweep.settings.get("models", ())
+    own = [block for block in blocks if any(matches(name, block["match"]) for name in names)]
+    config = ChainMap(*reversed(own), sweep.settings)
+    limits = {key: config[key] for key in ("timeout", "memory") if key in config}
+    if "compile" in settings and "compile" in config:
+        limits["compile"] = settings["compile"] | {"timeout": config["compile"]["timeout"]}
+    return settings | limits
+
+
+def _source_shapes(row: dict[str, Any]) -> dict[str, list[int]]:
+    shapes = {port["name"]: port["shape"] for port in row.get("inputs", ())}
+    for port in row.get("transposed_ports", ()):
+        if shape := shapes.get(port["name"]):
+            shapes[port["name"]] = [
+                size for _, size in sorted(zip(port["perm"], shape, strict=True))
+            ]
+    return shapes

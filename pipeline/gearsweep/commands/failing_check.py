@@ -5,7 +5,7 @@ import re
 import shlex
 import subprocess
 import time
-from collections.abc import Generator, Sequence, Set
+from collections.abc import Callable, Generator, Sequence, Set
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,9 @@ from gearsweep_workers.contract.logs import cause_line, read_log
 from gearsweep_workers.jobs.child_process import ChildProcess
 from gearsweep_workers.jobs.sandbox import NO_TELEMETRY
 
-LOG = "failure.log"
+LOG, OUT = "failure.log", "out"
+_PLACEHOLDER = re.compile(r"\{(model|inputs|out)\}")
+_SHELL_PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""", re.DOTALL)
 _WORD = re.compile(r"""[^\s'"`,;()\[\]{}<>=%@]+""")
 _OUR_ERROR = re.compile(r"^\[1/1\] [^:]*: (?!ok$)(.*)", re.MULTILINE)
 
@@ -32,18 +34,33 @@ class Ending(NamedTuple):
         return (self.status, self.cause) == (other.status, other.cause)
 
 
+Command = Callable[[Path, Path, Path], list[str]]
+"""Gives the arguments that check a model on its inputs, with a path that they may write to."""
+
+
+def shell_command(text: str, model: Path, inputs: Path, out: Path) -> list[str]:
+    """Fill in a user's `--check`, whose placeholders may stand inside quotes of either kind.
+
+    A path that a shell could misread comes from a variable, whose value is never run.
+    """
+    paths = {"model": str(model), "inputs": str(inputs), "out": str(out)}
+    odd = {name: path for name, path in paths.items() if shlex.quote(path) != path}
+
+    def filled(piece: re.Match[str]) -> str:
+        quote = "'" if piece[0].startswith("'") else ""
+        # Unlike "$x", this form is one word both inside double quotes and outside them.
+        values = paths | {n: f'{quote}${{{n}_path+"${n}_path"}}{quote}' for n in odd}
+        return _PLACEHOLDER.sub(lambda found: values[found[1]], piece[0])
+
+    variables = "".join(f"{name}_path={shlex.quote(path)}\n" for name, path in odd.items())
+    return ["sh", "-c", variables + _SHELL_PIECE.sub(filled, text)]
+
+
 @dataclass(frozen=True)
 class Check:
-    command: str
-    """For a shell, with `{model}` and perhaps `{inputs}` and `{out}`."""
+    command: Command
     names: Set[str] = frozenset()
     """Those of the model's nodes and tensors, which its messages may or may not mention."""
-
-    def spelled(self, model: Path, inputs: Path, out: Path) -> str:
-        paths = {"model": model, "inputs": inputs, "out": out}
-        return re.sub(
-            r"\{(model|inputs|out)\}", lambda m: shlex.quote(str(paths[m[1]])), self.command
-        )
 
     def run(
         self, files: Sequence[tuple[Path, Path]], timeout: float
@@ -53,7 +70,7 @@ class Check:
         with ExitStack() as stack:
             children = []
             for model, inputs in files:
-                command = ["sh", "-c", self.spelled(model, inputs, inputs.with_name("out"))]
+                command = self.command(model, inputs, inputs.with_name(OUT))
                 log = stack.enter_context(inputs.with_name(LOG).open("w+b"))
                 children.append((ChildProcess(command, log, env=NO_TELEMETRY | os.environ), log))
                 stack.callback(children[-1][0].kill)

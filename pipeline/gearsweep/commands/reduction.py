@@ -1,5 +1,7 @@
 """`reduce`: from a model on which something fails to the smallest on which it fails alike."""
 
+import math
+import os
 import shlex
 import sys
 import time
@@ -10,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gearsweep.commands.failing_check import LOG, Check, Ending
+from gearsweep.commands.failing_check import LOG, OUT, Check, Ending
 from gearsweep.commands.inspection import only_model
 from gearsweep.common.display import bytes_text, counted, printable, shortened
 from gearsweep.common.errors import UsageError
@@ -18,11 +20,11 @@ from gearsweep.planning.config import load_config
 from gearsweep_workers.contract.settings import merge
 from gearsweep_workers.jobs.child_process import describe_exit
 from gearsweep_workers.reduction import files
-from gearsweep_workers.reduction.edits import own_weights
 from gearsweep_workers.reduction.search import Search
 from gearsweep_workers.reduction.specimen import NoCandidate, Specimen
+from gearsweep_workers.reduction.weights import own_weights
 
-COMMAND = "command.sh"
+COMMAND, _WEIGHTS = "command.sh", "weights.bin"
 _SHELL_COULD_NOT_RUN = (126, 127)
 _PATIENCE, _LEAST_TIMEOUT = 10, 60
 
@@ -46,8 +48,9 @@ class Reduction:
 
     def run(self, model: str, options: dict[str, Any], error_kind: str | None = None) -> None:
         """Write the smallest model found, also if time runs out or the user interrupts."""
-        if (self.out / files.MODEL).exists() and not (self.out / COMMAND).exists():
-            raise UsageError(f"{self.out / files.MODEL} is in the way: choose another --out")
+        for path in (self.out / name for name in (files.MODEL, files.INPUTS, _WEIGHTS)):
+            if path.exists() and not (self.out / COMMAND).exists():
+                raise UsageError(f"{path} is in the way: choose another --out")
         with only_model(model) as member:
             settings = merge([load_config(None, options).top])
             try:
@@ -61,8 +64,17 @@ class Reduction:
                 self._search.run()
             except _OutOfTime:
                 self._say("The time is up: raise --budget to go further")
+                self._drop_weights()
+            except KeyboardInterrupt:
+                self._say("One last check, to leave out the weights: press Ctrl-C again to skip it")
+                self._drop_weights()
+                raise
             finally:
                 self._write(start)
+
+    def _drop_weights(self) -> None:
+        self.budget = math.inf
+        self._search.drop_weights()
 
     def _confirm(self, start: Specimen, source: Path, error_kind: str | None) -> None:
         self._logs: dict[Specimen, bytes] = {}
@@ -115,16 +127,19 @@ class Reduction:
     def _write(self, start: Specimen) -> None:
         best, out = self._search.best, self.out.absolute()
         out.mkdir(parents=True, exist_ok=True)
-        command = self.check.spelled(out / files.MODEL, out / files.INPUTS, out / "out")
-        (out / COMMAND).write_text(f"#!/bin/sh\ncd {shlex.quote(str(Path.cwd()))}\n{command}\n")
+        (out / _WEIGHTS).unlink(missing_ok=True)
+        command = shlex.join(self.check.command(out / files.MODEL, out / files.INPUTS, out / OUT))
+        script = f"#!/bin/sh\ncd {shlex.quote(str(Path.cwd()))} || exit\n{command}\n"
+        (out / COMMAND).write_bytes(os.fsencode(script))
         (out / COMMAND).chmod(0o755)
-        (out / "weights.bin").unlink(missing_ok=True)
         files.write_specimen(best, out)
         files.write_text(best, out, self.scratch)
         (out / LOG).write_bytes(self._logs[best])
         self._say(f"From {counted(start.model.node_count(), 'node')} to {self._state(best)}")
-        if kept := own_weights(best):
-            self._say(f"It still holds the source's own weights: {shortened(', '.join(kept), 200)}")
+        if kept := ", ".join(map(str, own_weights(best))):
+            self._say(f"It still holds the source's own weights, or what may tell of them: {kept}")
+        if (out / OUT).exists():
+            self._say(f"Do not send {out / OUT}: it is not from this model, and may hold weights")
         self._say(f"Wrote {out / files.MODEL}; {out / COMMAND} repeats the failure")
 
     def _state(self, best: Specimen) -> str:

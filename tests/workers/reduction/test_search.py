@@ -6,7 +6,7 @@ import pytest
 
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.files.members import Member
-from gearsweep_workers.reduction import edits, files
+from gearsweep_workers.reduction import files, weights
 from gearsweep_workers.reduction.search import Search
 from support.graphs import LONG, all_nodes, parse, run
 
@@ -30,7 +30,7 @@ def reduced(model, tmp_path, is_failure, width=2):
     assert fails([start]) == [True]
     search = Search(start, fails, width)
     search.run()
-    return *written(search.best), len(checks), edits.own_weights(search.best)
+    return *written(search.best), len(checks), list(map(str, weights.own_weights(search.best)))
 
 
 def ops(proto):
@@ -62,8 +62,11 @@ def test_cut_tensors_keep_their_real_values(tmp_path):
     def overflows(proto, feeds):
         return any(np.isinf(y).any() for y in run(proto, feeds).values()) and "Exp" in ops(proto)
 
-    proto, feeds, *_ = reduced(parse(text), tmp_path, overflows)
-    assert ops(proto) == ["Exp"]
+    def needs_the_real_values(proto, feeds):
+        return overflows(proto, feeds) and ("d" not in feeds or np.ptp(feeds["d"]) < 10)
+
+    proto, feeds, _, own_weights = reduced(parse(text), tmp_path, needs_the_real_values)
+    assert (ops(proto), own_weights) == (["Exp"], ["d"])
     assert (feeds["d"] > 999).all()
 
 
@@ -127,3 +130,133 @@ def test_a_subgraph_that_the_failure_needs_is_emptied(tmp_path):
 
     proto, *_ = reduced(parse(NESTED), tmp_path, in_a_branch)
     assert sorted(set(ops(proto)) - {"Identity"}) == ["Erf", "If"]
+
+
+SECRET = np.random.default_rng(5).normal(size=(6, 6)).astype("f")
+WORDS = [f"secret {n}" for n in range(12)]
+
+
+def with_attributes(text, domain, **attributes):
+    model = parse(text)
+    model.opset_import.add(domain=domain, version=1)
+    for key, value in attributes.items():
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute(key, value))
+    return model
+
+
+def custom(value):
+    return with_attributes("g (float[6] x) => (float[6] y) { y = my.Op(x) }", "my", held=value)
+
+
+def sparse(name):
+    values, at = map(onnx.numpy_helper.from_array, (SECRET[0], np.arange(6) * 7))
+    values.name = name
+    return onnx.helper.make_sparse_tensor(values, at, [6, 6])
+
+
+def with_sparse_weight():
+    model = parse("g (float[6,6] x) => (float[6,6] y) { y = MatMul(x, w) }")
+    model.graph.sparse_initializer.append(sparse("w"))
+    return model
+
+
+def with_weight_in_a_function():
+    model = parse("g (float[6,6] x) => (float[6,6] y) { y = my.F(x) }")
+    nodes = [
+        onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(SECRET)),
+        onnx.helper.make_node("MatMul", ["a", "w"], ["b"]),
+    ]
+    model.functions.append(
+        onnx.helper.make_function("my", "F", "a", "b", nodes, model.opset_import)
+    )
+    model.opset_import.add(domain="my", version=1)
+    return model
+
+
+def described():
+    text = """g (float[6] x, bool c) => (float[6] y) { y = If(c) <
+        then_branch = yes () => (float[6] p) { p = Elu<alpha = 2.0>(x) },
+        else_branch = no () => (float[6] q) { q = Add(x, b) }> }"""
+    model = parse(text, b=SECRET[0], scale=SECRET[1])
+    graph, nodes = model.graph, list(all_nodes(model.graph))
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    branches = [attribute.g for attribute in attributes if attribute.HasField("g")]
+    for part in (model, graph, *branches, *nodes, *graph.input, *graph.output, *graph.initializer):
+        part.doc_string = WORDS[0]
+        part.metadata_props.add(key="key", value=WORDS[1])
+    for attribute in attributes:
+        attribute.doc_string = WORDS[2]
+    annotation = graph.quantization_annotation.add(tensor_name="y")
+    annotation.quant_parameter_tensor_names.add(key="SCALE_TENSOR", value="scale")
+    return model
+
+
+def plain(body, w):
+    return parse(f"g (float[6,6] x, int64[6] i) => (float[6,6] y) {{ {body} }}", w=w)
+
+
+LINEAR = "g (float[1,6] x) => (float[1,1] y) { y = ai.onnx.ml.LinearRegressor(x) }"
+LABELS = "g (string[2] x) => (int64[2] y) { y = ai.onnx.ml.CategoryMapper(x) }"
+NUMBERS = np.random.default_rng(6).integers(1 << 20, 1 << 30, (6, 6))
+HIDING_PLACES = {
+    "rows of a table": ("Erf", lambda: plain("e = Gather(w, i)  y = Erf(e)", SECRET)),
+    "copies": ("Erf", lambda: plain("s = Shape(x)  e = Expand(w, s)  y = Erf(e)", SECRET[0])),
+    "a small bias": ("Add", lambda: plain("y = Add(x, w)", SECRET[0])),
+    "a scalar": ("PRelu", lambda: plain("y = PRelu(x, w)", SECRET[0, :1])),
+    "a slope": ("Elu", lambda: plain(f"y = Elu<alpha = {SECRET[0, 0]:.9f}>(x)", SECRET)),
+    "int64": ("Gather", lambda: plain("e = Gather(w, i)  y = Cast<to = 1>(e)", NUMBERS)),
+    "a sparse weight": ("MatMul", with_sparse_weight),
+    "a function": ("MatMul", with_weight_in_a_function),
+    "descriptions": ("If Elu Add", described),
+    "coefficients": (
+        "LinearRegressor",
+        lambda: with_attributes(LINEAR, "ai.onnx.ml", coefficients=SECRET[0].tolist()),
+    ),
+    "a vocabulary": (
+        "CategoryMapper",
+        lambda: with_attributes(LABELS, "ai.onnx.ml", cats_strings=WORDS, cats_int64s=range(12)),
+    ),
+    "a float attribute": ("Op", lambda: custom(float(SECRET[0, 0]))),
+    "a tensor attribute": ("Op", lambda: custom(onnx.numpy_helper.from_array(SECRET))),
+    "a list of tensors": ("Op", lambda: custom([onnx.numpy_helper.from_array(SECRET)])),
+    "a sparse attribute": ("Op", lambda: custom(sparse("s"))),
+    "a blob": ("Op", lambda: custom(SECRET.tobytes())),
+    "a list of blobs": ("Op", lambda: custom([b"", SECRET.tobytes()])),
+}
+
+
+def holds_a_secret(proto, feeds):
+    data = proto.SerializeToString() + b"".join(x.tobytes() for x in feeds.values())
+    return b"secret" in data or any(x.tobytes() in data for x in (*SECRET.flat, *NUMBERS.flat))
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_what_was_learnt_stays_only_if_the_failure_needs_it_and_is_then_named(place, tmp_path):
+    culprits, make = HIDING_PLACES[place]
+
+    def has_culprits(proto, _):
+        return set(culprits.split()) <= set(ops(proto))
+
+    proto, feeds, _, own_weights = reduced(make(), tmp_path, has_culprits)
+    assert (holds_a_secret(proto, feeds), own_weights) == (False, [])
+    *_, own_weights = reduced(make(), tmp_path, lambda *x: has_culprits(*x) and holds_a_secret(*x))
+    assert len(own_weights) == 1
+
+
+@pytest.mark.parametrize("kind", sorted(set(onnx.helper.get_all_tensor_dtypes())))
+@pytest.mark.parametrize("shape", [(), (0,), (200,)])
+def test_noise_has_the_type_and_the_shape_of_any_weight(kind, shape):
+    chance = np.random.default_rng(0)
+    real = np.asarray(chance.integers(0, 4, shape)).astype(
+        onnx.helper.tensor_dtype_to_np_dtype(kind)
+    )
+    noise = weights._noise(real, chance)
+    assert (noise.dtype, noise.shape) == (real.dtype, real.shape)
+    assert real.size < 2 or (noise != real).any()
+
+
+def test_the_arguments_that_give_shapes_stay(tmp_path):
+    text = """g (float[1,1,2,2] x) => (float[1,1,4,6] y) <float[4] s = {1, 1, 2, 3}> {
+        y = Resize(x, , s) }"""
+    proto, feeds, _, own_weights = reduced(parse(text), tmp_path, lambda *_: True)
+    assert (run(proto, feeds)["y"].shape, own_weights) == ((1, 1, 4, 6), [])

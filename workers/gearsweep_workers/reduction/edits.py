@@ -1,6 +1,5 @@
 """The ways of making a specimen smaller. Each raises NoCandidate where it cannot."""
 
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,14 +10,12 @@ from gearsweep_workers.contract.errors import ModelError
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.edits import renamed
 from gearsweep_workers.ir.graph import Graph, Model, Node
-from gearsweep_workers.ir.tensors import Array, Tensor, is_float
+from gearsweep_workers.ir.tensors import Array, Tensor
 from gearsweep_workers.ops.builder import Builder
 from gearsweep_workers.ops.loops import LoopPorts
-from gearsweep_workers.reduction.specimen import NoCandidate, Specimen
+from gearsweep_workers.reduction.specimen import MOST_ARGUMENT_ELEMENTS, NoCandidate, Specimen
 from gearsweep_workers.specialise.specialiser import Memo, Specialiser
 
-_MOST_ARGUMENT_ELEMENTS = 8
-"""Up to here, a tensor is taken for an argument, such as a shape, and not for data or weights."""
 _SMALL_SIZES = (1, 2, 3, 4, 8)
 _SIZE_ATTRIBUTES = ("group", "hidden_size", "split")
 
@@ -54,7 +51,7 @@ def only(specimen: Specimen, kept: Collection[Node]) -> Specimen:
     arguments = {
         name: tensor
         for name, tensor in tensors.items()
-        if tensor.size <= _MOST_ARGUMENT_ELEMENTS and name not in data
+        if tensor.size <= MOST_ARGUMENT_ELEMENTS and name not in data
     }
     inputs = {**specimen.inputs, **{n: x for n, x in values.items() if n not in arguments}}
     made = (name for node in nodes for name in node.outputs if name)
@@ -170,7 +167,7 @@ def _resized(specimen: Specimen, size: int, target: int) -> Specimen:
 
     def cropped(array: Array) -> Array:
         part = array[tuple(slice(target if dim == size else None) for dim in array.shape)]
-        is_sizes = part.dtype == np.int64 and part.size <= _MOST_ARGUMENT_ELEMENTS
+        is_sizes = part.dtype == np.int64 and part.size <= MOST_ARGUMENT_ELEMENTS
         return np.where(part == size, target, part) if is_sizes else np.array(part)
 
     def attrs(node: Node) -> dict[str, object]:
@@ -191,27 +188,3 @@ def _resized(specimen: Specimen, size: int, target: int) -> Specimen:
 
 def _plain(array: Array) -> object:
     return tuple(array.tolist()) if array.ndim else array.item()
-
-
-def own_weights(specimen: Specimen) -> list[str]:
-    """Return the constants that still hold what was learnt, as far as their size can tell."""
-    return [
-        name
-        for name, tensor in specimen.model.constants.items()
-        if tensor.dtype not in (DType.INT64, DType.BOOL, DType.STRING)
-        and tensor.size > _MOST_ARGUMENT_ELEMENTS
-        and name not in specimen.seeded
-    ]
-
-
-def seeded(specimen: Specimen, names: Sequence[str]) -> Specimen:
-    """Replace weights by noise of the same spread, which stays positive where they were."""
-    constants = dict(specimen.model.constants)
-    for name in names:
-        real, random = constants[name].array(), np.random.default_rng(zlib.crc32(name.encode()))
-        wide = np.nan_to_num(real.astype(np.float64), posinf=0, neginf=0)
-        noise = np.clip(random.normal(wide.mean(), wide.std(), real.shape), wide.min(), wide.max())
-        constants[name] = Tensor.of(
-            noise if is_float(real) else noise.round(), constants[name].dtype
-        )
-    return specimen.edited(replace(specimen.model, constants=constants), seeded=names)

@@ -16,7 +16,7 @@ from gearsweep_workers.ir.graph import GE_DOMAIN
 from gearsweep_workers.onnx.check import structural_fault
 from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
-from gearsweep_workers.reduction.specimen import Specimen
+from gearsweep_workers.reduction.specimen import Place, Specimen
 from gearsweep_workers.sources.opening import open_source
 from gearsweep_workers.sources.source import GearFactory
 from gearsweep_workers.verify.stage import VerifyStage
@@ -38,7 +38,8 @@ def read_specimen(member: Member, options: ModelOptions, scratch: Path) -> Speci
     sized = {name: model.type(name)._replace(shape=shape) for name, shape in shapes.items()}
     gear = Gear(replace(model, types=model.types | sized), shapes)
     [inputs] = VerifyStage(source, factory, options, scratch, 1, member.test_data).inputs(gear, 1)
-    return Specimen(model, inputs).edited(model)
+    made_up = () if options.data or member.test_data else map(Place, inputs)
+    return Specimen(model, inputs, frozenset(made_up)).edited(model)
 
 
 def write_specimen(specimen: Specimen, folder: Path) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from gearsweep_workers.ir.graph import Node
-from gearsweep_workers.reduction import edits
+from gearsweep_workers.reduction import edits, weights
 from gearsweep_workers.reduction.specimen import NoCandidate, Specimen
 
 T = TypeVar("T")
@@ -32,8 +32,13 @@ class Search:
         ):
             self._select_nodes()
         self._edit_all_that_can_be(edits.bypassed, edits.bypassable(self.best))
-        self._edit_all_that_can_be(edits.seeded, edits.own_weights(self.best))
+        self._edit_all_that_can_be(weights.seeded, weights.own_weights(self.best))
         self._edit_all_that_can_be(edits.shrunk, edits.large_sizes(self.best))
+
+    def drop_weights(self) -> None:
+        """Spend one check on replacing all that is left, where the search was cut short."""
+        if places := weights.own_weights(self.best):
+            self._accept_first([partial(weights.seeded, self.best, places)])
 
     def _select_nodes(self) -> None:
         """Find the nodes that matter one by one, by bisection from each end in turn."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,19 @@ from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.runtimes.ort import CannotRun, Session
 from gearsweep_workers.specialise.retype import inferred_types
 
+MOST_ARGUMENT_ELEMENTS = 8
+"""Up to here, a tensor may be an argument, such as a shape, and not data."""
+
+
+class Place(NamedTuple):
+    """A constant, an input, or an attribute of the node that makes a tensor."""
+
+    tensor: str
+    attribute: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.attribute} of {self.tensor}" if self.attribute else self.tensor
+
 
 class NoCandidate(Exception):
     """An edit would not leave valid ONNX."""
@@ -26,8 +40,8 @@ class NoCandidate(Exception):
 class Specimen:
     model: Model
     inputs: Mapping[str, Array]
-    seeded: frozenset[str] = frozenset()
-    """The constants that no longer hold the source's weights."""
+    harmless: frozenset[Place] = frozenset()
+    """The places that are known to hold nothing of the source's."""
     _known: dict[str, Array] = field(default_factory=dict, init=False)
 
     def values(self, names: Collection[str]) -> dict[str, Array]:
@@ -52,9 +66,7 @@ class Specimen:
             path = OnnxWriter(Path(folder)).write(part, "part")
             return Session(path, isolated=True).run(self.inputs)
 
-    def edited(
-        self, model: Model, inputs: Mapping[str, Array] | None = None, seeded: Collection[str] = ()
-    ) -> "Specimen":
+    def edited(self, model: Model, inputs: Mapping[str, Array] | None = None) -> "Specimen":
         """Return a specimen of a changed model, without dead nodes, and with every output typed."""
         graph, inputs = model.graph, self.inputs if inputs is None else inputs
         nodes = live_nodes(graph.nodes, graph.outputs, lambda _: False)
@@ -67,7 +79,7 @@ class Specimen:
         with suppress(ModelError):  # Shapes that cannot work may be the very failure.
             model = replace(model, types=inferred_types(model, {}))
         inputs = {name: inputs[name] for name in graph.inputs}
-        specimen = Specimen(model, inputs, self.seeded.union(seeded))
+        specimen = Specimen(model, inputs, self.harmless)
         untyped = [name for name in graph.outputs if _lacks_type(model.type(name))]
         for name, value in specimen.values(untyped).items():
             model.types[name] = Type(Tensor.of(value).dtype, (None,) * value.ndim)
