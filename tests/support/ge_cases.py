@@ -6,7 +6,7 @@ import numpy as np
 
 from gearsweep_workers.ge_lowering.table import OPERATORS
 from support import ge_references as ref
-from support.ge_nets import Net, ints, normal
+from support.ge_nets import Net, int8s, ints, normal
 from support.ge_references import first, hwcn, last
 
 
@@ -51,7 +51,8 @@ def case(ops, expected, *inputs, **attrs):
     names = ops.split()
     formals = [formal.name for formal in OPERATORS[names[0]].signature.inputs]
     extra = max(len(inputs) - len(formals), 0)
-    roles = [name for name in formals for _ in range(1 + extra * (name in ("x", "input")))]
+    ports = OPERATORS[names[0]].ports.split()
+    roles = [name for name in formals for _ in range(1 + extra * (f"{name}*" in ports))]
     for name in names:
         required = OPERATORS[name].signature.required_attrs
         pairs = list(zip(roles, inputs, strict=False))
@@ -473,15 +474,67 @@ def images():
 
         near = ref.resized(IMAGE, size, nearest, linear=False)
         case("ResizeNearestNeighborV2 ResizeNearestNeighborV2D", near, NCHW, size, **flags)
+    twice = IMAGE.repeat(2, 2).repeat(2, 3)
+    for scales in ([0.0, 0.0], [2.0, 2.0]):
+        case("ResizeNearestNeighborV2", twice, NCHW, ints(14, 12), scales=scales)
     case("Resize", y, NCHW, "", "", np.array([2, 4, 11, 9]), mode="linear")
     case("Resize", last(y), NHWC, f32([]), f32([]), size, mode="linear")
-    doubled = IMAGE.repeat(2, 2).repeat(2, 3)
-    case("Resize", doubled, NCHW, "", f32([1, 1, 2, 2]))
-    case("Upsample", doubled * 3, NCHW, scale=3.0)
+    case("Resize", twice, NCHW, "", f32([1, 1, 2, 2]))
+    case("Upsample", twice * 3, NCHW, scale=3.0)
     blocks = last(IMAGE).reshape(2, 7, 6, 2, 2, 1).swapaxes(2, 3).reshape(2, 14, 12, 1)
     case("DepthToSpace", blocks, NHWC, block_size=2)
     case("SpaceToDepth", IMAGE, Fed(first(blocks), "NCHW"), block_size=2, data_format="NCHW")
     case("ShuffleChannel", IMAGE[:, [0, 2, 1, 3]], NCHW, group=2)
+
+
+def quantisation():
+    x = np.append(normal(2, 9, scale=20), f32([[0.25, 0.75, -1.75, 99], [-99, 1.25, 0, 2]]), 1)
+    for mode, rounded in (
+        ("Round", np.rint),
+        ("Floor", np.floor),
+        ("Ceil", np.ceil),
+        ("Trunc", np.trunc),
+    ):
+        y = rounded(x * 2 - 3).clip(-128, 127).astype(np.int8)
+        case("AscendQuant", y, Fed(x), scale=2.0, offset=-3.0, round_mode=mode)
+    y = np.rint(x * 4).clip(-128, 127).astype(np.int8)
+    case("AscendQuant", y, Fed(x), scale=2.0, offset=0.0, sqrt_mode=True)
+    case("AscendAntiQuant", (f32(y) + 3) / 4, Fed(y), scale=0.5, offset=3.0, sqrt_mode=True)
+
+    image, w, bias = int8s(2, 4, 7, 6), int8s(6, 2, 3, 3), ints(1, -20, 300, 0, 5, 70000)
+    y = first(last(ref.integer_conv(image, w, -7, groups=2)) + bias)
+    window = {"strides": [1] * 4, "pads": [1] * 4, "groups": 2, "offset_x": -7}
+    case("Conv2D", y, Fed(image, "NCHW"), Weight(w, "NCHW"), bias, **window)
+    a, b = int8s(2, 64), int8s(64, 6)
+    a[0], b[:, 0] = 127, -128  # Sums of two such products overflow int16.
+    case("MatMulV2", I32(a) @ I32(b) + bias, Fed(a), b, bias)
+    case("FullyConnection", I32(a) @ I32(b) + bias, Fed(a), b.T, bias, num_output=6)
+
+    sums, scales = I32(image) * 300, positive(6)
+    case("AscendDequant", f32(sums) * scales, Fed(sums), ref.packed(scales))
+    y = np.maximum(f32(sums), 0) * scales[:4, None, None] ** 2
+    flags = {"relu_flag": True, "sqrt_mode": True}
+    case("AscendDequant", y, Fed(sums, "NCHW"), ref.packed(scales[:4]), **flags)
+    case("AscendDequant", np.float16(sums / 4), Fed(sums), np.float16([0.25]), dtype=1)
+
+
+def lookups():
+    places, updates = np.array([[[2, 0, 1, -1]], [[0, 0, 2, 1]]]), normal(2, 1, 4)
+    for reduction, old in (("none", 0), ("add", np.take_along_axis(X, places, 1))):
+        y = X.copy()
+        np.put_along_axis(y, places, old + updates, 1)
+        case("ScatterElements", y, Fed(X), places, Fed(updates), axis=1, reduction=reduction)
+    y = np.lib.stride_tricks.as_strided(X.ravel()[2:], (3, 5), (4, 16))
+    case("AsStrided", y, Fed(X), ints(3, 5), ints(1, 4), I32(2))
+    case("Empty", np.zeros((3, 4), np.float32), ints(3, 4), dtype=0, init=True)
+    rows, columns = np.array([[3], [-1], [0]]), np.array([1, 0, 2, 2, 1])
+    for y, indices, mask in (
+        (IMAGE[:, rows], [rows], [0, 1]),
+        (IMAGE[:, rows, columns], [rows, columns], [0, 1, 1]),
+        (IMAGE[:, rows, :, columns], [rows, columns], [0, 1, 0, 1]),
+        (IMAGE[columns % 2, rows], [columns % 2, rows], []),
+    ):
+        case("IndexByTensor", y, Fed(IMAGE), *indices, indices_mask=mask)
 
 
 for family in (
@@ -494,5 +547,7 @@ for family in (
     shapes,
     indexing,
     images,
+    quantisation,
+    lookups,
 ):
     family()

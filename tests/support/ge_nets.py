@@ -17,6 +17,7 @@ _DTYPES = {
     "int8": ir.DT_INT8,
     "int32": ir.DT_INT32,
     "int64": ir.DT_INT64,
+    "uint64": ir.DT_UINT64,
     "bool": ir.DT_BOOL,
 }
 _RANDOM = np.random.default_rng(0)
@@ -24,6 +25,10 @@ _RANDOM = np.random.default_rng(0)
 
 def normal(*shape, scale=1.0):
     return np.asarray(_RANDOM.standard_normal(shape) * scale, np.float32)
+
+
+def int8s(*shape):
+    return _RANDOM.integers(-128, 128, shape, np.int8)
 
 
 def ints(*values):

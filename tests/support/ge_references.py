@@ -18,6 +18,17 @@ def hwcn(weights):
     return np.moveaxis(weights, (0, 1), (-1, -2))
 
 
+def packed(scales):
+    """Return AscendDequant's form of float32 scales."""
+    return np.asarray(scales, np.float32).view(np.uint32).astype(np.uint64)
+
+
+def integer_conv(x, w, fill=0, **window):
+    """A convolution in exact integers, of data that is padded by 1 with `fill`."""
+    padded = np.pad(x.astype(np.float64), _pairs([1] * 4), constant_values=fill)
+    return conv(padded, w.astype(np.float64), **window).astype(np.int32)
+
+
 def _pairs(pads):
     return [(0, 0), (0, 0), *zip(pads[::2], pads[1::2], strict=True)]
 

@@ -13,7 +13,7 @@ from support.graphs import LONG
 def test_every_operator_has_a_case():
     declared = {row.name for rows in FAMILIES.values() for row in rows}
     with_subgraphs = {r.name for r in FAMILIES["Control flow"] if r.ports.endswith("output*")}
-    tested_apart = with_subgraphs | {"NoOp"}
+    tested_apart = with_subgraphs | {"EmbeddingBag", "NoOp"}
     assert {case.op for case in CASES} == declared - tested_apart
 
 

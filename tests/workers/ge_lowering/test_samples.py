@@ -46,11 +46,8 @@ def test_a_dump_without_weights_gets_verified_gears(layout, tmp_path):
 def lowered_alone(model, node):
     """Return an operator's output shapes on its own descriptors' inputs, or why there are none."""
     inputs = tuple(name and f"input{at}" for at, name in enumerate(node.inputs))
-    # Quantised operators have the shapes of those that are not.
     types = {
-        name: Type(DType.FLOAT, port.type.shape) if port.type.dtype == DType.INT8 else port.type
-        for name, port in zip(inputs, op_record(node).inputs, strict=False)
-        if name
+        name: port.type for name, port in zip(inputs, op_record(node).inputs, strict=False) if name
     }
     graph = Graph([node.replace(inputs)], tuple(types), node.outputs)
     types |= dict.fromkeys(node.outputs, Type(DType.FLOAT, ()))
@@ -76,7 +73,7 @@ def test_each_operators_shapes_equal_those_that_ge_recorded():
                     equal[node.op] += 1
                 else:
                     others[node.op, str(found)] += 1
-    assert (len(equal), equal.total()) == (15, 940)
+    assert (len(equal), equal.total()) == (17, 1042)
     assert others == {
         # Compilers drop the attributes of the operators that they fuse.
         ("Conv2D", "the attribute 'pads' is missing"): 57,

@@ -76,6 +76,7 @@ class Lowering(Specialiser):
         self._types_dead_branches = types_dead_branches
         self._runs_conversions = runs_conversions
         self._view: GeNodeView | None = None
+        self._producers: dict[str, GeNodeView | None] = {}
 
     def lower(
         self,
@@ -174,6 +175,7 @@ class Lowering(Specialiser):
                 values,
                 data_format(node, rank),
                 self._runs_conversions,
+                self._producers.get(node.input(data[0] if data else 0)),
             )
             made = declared.meaning(view)
         except Contradiction as error:
@@ -184,6 +186,8 @@ class Lowering(Specialiser):
         self._check_results(node, values, results)
         self._type_dead_branches(view)
         self.views.update(dict.fromkeys(node.outputs[:1], view))
+        only_passes_on = node.op in ("Identity", "TransData")
+        self._producers |= dict.fromkeys(node.outputs, view.producer if only_passes_on else view)
         return [self._widened(view, results[0]), *results[1:]] if node.outputs else []
 
     def _check_results(self, node: Node, values: Sequence[str], results: Sequence[str]) -> None:

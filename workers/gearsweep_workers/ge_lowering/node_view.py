@@ -1,8 +1,10 @@
 """One GE operator, as the function that gives its meaning sees it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gearsweep_workers.contract.errors import Unsupported
@@ -26,6 +28,8 @@ class GeNodeView:
     data_format: str | None
     runs_conversions: bool
     """Whether a change of storage format is carried out, as in a file that is being checked."""
+    producer: GeNodeView | None = field(repr=False)
+    """The operator that computes this one's data, if it has a meaning."""
 
     # Arguments, by the names in the operator's signature.
 
@@ -111,9 +115,10 @@ class GeNodeView:
     def device_mask(self) -> str:
         """Return an output that is only for training, in a form that depends on the chip."""
         node, result = self.node, self.builder.fresh("mask")
-        reason = "its mask has a form that depends on the chip"
+        reason = "its output for training has a form that depends on the chip"
         self.builder.keep(
-            Node(node.op, (self.x,), (result,), {}, node.name, GE_DOMAIN, doc=reason), [Type()]
+            Node(node.op, (self.values[0],), (result,), {}, node.name, GE_DOMAIN, doc=reason),
+            [Type()],
         )
         return result
 

@@ -15,9 +15,11 @@ from gearsweep_workers.ge_lowering.table import (
     elementwise,
     images,
     indexing,
+    lookups,
     norms,
     pools,
     products,
+    quantisation,
     reductions,
     shapes,
 )
@@ -37,6 +39,8 @@ FAMILIES: Mapping[str, Sequence[GeOperator]] = {
     "Reductions and softmax": reductions.ROWS,
     "Shapes, types and formats": shapes.ROWS,
     "Joining, cutting and indexing": indexing.ROWS,
+    "PyTorch's indexing": lookups.ROWS,
+    "Quantisation": quantisation.ROWS,
     "Resizing images": images.ROWS,
     "Control flow": control_flow.ROWS,
 }
@@ -55,6 +59,7 @@ KEEP_THEIR_AXES = frozenset(
         pools.ROWS,
         norms.ROWS,
         images.ROWS,
+        quantisation.ROWS,
         elementwise.ACTIVATIONS,
         elementwise.ARITHMETIC,
         elementwise.LOGIC,

@@ -1,6 +1,7 @@
 """Convolutions. Their descriptors, not `data_format`, say how the axes are ordered."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ge.records import op_record
@@ -16,6 +17,8 @@ from gearsweep_workers.ge_lowering.operator_row import (
 )
 from gearsweep_workers.ge_lowering.storage import axis_names
 from gearsweep_workers.ge_lowering.table import windows
+from gearsweep_workers.ge_lowering.table.quantisation import pending_offset
+from gearsweep_workers.ir.dtypes import DType
 
 
 def _filter(view: GeNodeView) -> str:
@@ -31,17 +34,30 @@ def _convolve(view: GeNodeView, weights: str, groups: int) -> str:
     image = view.to_onnx_image(view.x)
     strides, dilations = view.spatial("strides"), view.spatial("dilations")
     span = windows.spans(view.dims(weights)[2:], dilations)
-    result = view.op(
-        "Conv",
-        image,
-        view.cast(weights, view.dtype(image)),
-        view.reshape(view.like("bias", image), view.dims(weights)[:1]),
-        group=groups,
-        strides=strides,
-        dilations=dilations,
-        **windows.padding(view, image, span, strides),
-    )
-    return view.from_onnx_image(result)
+    window = {"group": groups, "strides": strides, "dilations": dilations}
+    window |= windows.padding(view, image, span, strides)
+    if view.dtype(image) == DType.INT8:
+        return view.from_onnx_image(_convolve_integers(view, image, weights, window))
+    weights = view.cast(weights, view.dtype(image))
+    bias = view.reshape(view.like("bias", image), view.dims(weights)[:1])
+    return view.from_onnx_image(view.op("Conv", image, weights, bias, **window))
+
+
+def _convolve_integers(
+    view: GeNodeView, image: str, weights: str, window: Mapping[str, Any]
+) -> str:
+    """GE pads with `offset_x`. ONNX pads with a zero point, which it also takes off the data."""
+    padding = view["offset_x"]
+    zero = view.scalar(pending_offset(view) or padding, image)
+    result = view.op("ConvInteger", image, weights, zero, **window)
+    terms = [view.like("bias", result)]
+    if padding:
+        axes = list(range(1, view.rank(weights)))
+        sums = view.op("ReduceSum", view.cast(weights, DType.INT32), axes=axes, keepdims=0)
+        terms.append(view.affine(sums, padding))
+    for term in filter(None, terms):
+        result = view.op("Add", result, view.along(term, 1, result))
+    return result
 
 
 def _conv(view: GeNodeView) -> str:

@@ -7,6 +7,8 @@ import math
 from gearsweep_workers.ge.records import op_record
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import Meaning, required, row
+from gearsweep_workers.ge_lowering.table.quantisation import pending_offset
+from gearsweep_workers.ir.dtypes import DType
 
 
 def _operand(view: GeNodeView, name: str, flag: str) -> str:
@@ -17,10 +19,16 @@ def _operand(view: GeNodeView, name: str, flag: str) -> str:
     return view.transpose(value, [*range(rank - 2), rank - 1, rank - 2])
 
 
+def _multiplied(view: GeNodeView, left: str, right: str) -> str:
+    if view.dtype(left) == DType.INT8:
+        return view.op("MatMulInteger", left, right, view.scalar(pending_offset(view), left))
+    return view.op("MatMul", left, view.cast(right, view.dtype(left)))
+
+
 def _product(flag: str) -> Meaning:
     def meaning(view: GeNodeView) -> str:
         left, right = (_operand(view, name, f"{flag}_{name}") for name in ("x1", "x2"))
-        result = view.op("MatMul", left, view.cast(right, view.dtype(left)))
+        result = _multiplied(view, left, right)
         return view.op("Add", result, view.like("bias", result)) if view.input("bias") else result
 
     return meaning
@@ -39,11 +47,11 @@ def _fully_connected(view: GeNodeView) -> str:
     inner = math.prod(view.dims(x, slice(axis, None)))
     rows = view.op("Reshape", x, shape=[0] * axis + [inner]) if view.rank(x) > axis + 1 else x
     matrix = view.reshape(weights, [view.dims(weights)[0], math.prod(view.dims(weights)[1:])])
-    result = view.op(
-        "MatMul", rows, matrix if view["transpose"] else view.transpose(matrix, [1, 0])
+    result = _multiplied(
+        view, rows, matrix if view["transpose"] else view.transpose(matrix, [1, 0])
     )
     if view.input("b"):
-        result = view.op("Add", result, view.reshape(view.like("b", x), [-1]))
+        result = view.op("Add", result, view.reshape(view.like("b", result), [-1]))
     # Older versions of GE keep an image's rank, as [N,num_output,1,1].
     stored = op_record(view.node).outputs
     spare = range(axis + 1, len(stored[0].type.shape or ()) if stored else 0)

@@ -111,6 +111,12 @@ def _fill(view: GeNodeView) -> str:
     return view.op("Expand", view.reshape(view.input("value"), []), view.sizes("dims"))
 
 
+def _empty(view: GeNodeView) -> str:
+    """Without `init` any contents are right, and so zeros are."""
+    zero = view.builder.constant(0, view.dtype_attribute("dtype"))
+    return view.op("Expand", zero, view.sizes("shape"))
+
+
 def _filled_like(view: GeNodeView, *, ones: bool) -> str:
     """The result is made from the data, not from its shape, so that it follows the batch."""
     flags = view.cast(view.x, DType.BOOL)
@@ -240,6 +246,7 @@ ROWS = (
     *row("Fill", "dims value -> y", _fill, _holds_the_result("dims")).and_d_form(
         dims=required(list[int])
     ),
+    row("Empty", "shape -> y", _empty, _holds_the_result("shape"), dtype=_INT32, init=False),
     row("ZerosLike", "x -> y", lambda view: _filled_like(view, ones=False)),
     row("OnesLike", "x -> y", lambda view: _filled_like(view, ones=True)),
     row("Range", "start limit delta -> y", _range, is_closed=if_given(bool)),
