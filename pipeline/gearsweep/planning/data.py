@@ -19,7 +19,7 @@ def find_data(location: str) -> dict[str, FileStat]:
 
 
 def check_data(jobs: Iterable[Job]) -> None:
-    """Read what lies on this machine. A worker finds the faults of what is in a store."""
+    """Check the framing of what lies on this machine. A worker finds any other fault."""
     for location in sorted({location for job in jobs for location in job.data}):
         with _refusing(location):
             for path in () if stores.is_remote(location) else list_data(location):

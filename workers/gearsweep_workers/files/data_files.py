@@ -1,11 +1,14 @@
 """The files of a user's own inputs: `.npz` files, and `test_data_set_*` folders of `.pb` files."""
 
+import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
@@ -56,24 +59,53 @@ def fetch_data(locations: Iterable[str], root: str, scratch: Path) -> tuple[Path
 
 
 def check_sound(location: str) -> None:
-    """Raise BadInput for a damaged file, as far as that shows without ONNX."""
-    from google.protobuf import empty_pb2, message
+    """Raise BadInput for a damaged file, as far as that shows without reading its values."""
+    from google.protobuf.message import DecodeError
 
+    from gearsweep_workers.files.wire import fields, mapped
+
+    path = Path(location)
     if not TEST_TENSOR.search(location):
-        read_npz(Path(location))
-        return
-    try:
-        empty_pb2.Empty.FromString(stores.read_bytes(location))
-    except message.DecodeError:
-        raise BadInput(f"data {location} is truncated, or is no ONNX tensor") from None
+        with _opened_npz(path):
+            return
+    if path.stat().st_size:
+        try:
+            with mapped(path) as buffer:
+                deque(fields(buffer, 0, len(buffer)), maxlen=0)
+        except DecodeError:
+            raise BadInput(f"data {location} is truncated, or is no ONNX tensor") from None
 
 
 def read_npz(path: Path) -> dict[str, Any]:
+    with _opened_npz(path) as archive:
+        return dict(archive)
+
+
+def _check_npy(file: IO[bytes], size: int) -> None:
+    from numpy.lib import format as npy
+
+    is_first = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects")
+    if file.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"{file.name} is cut short")
+
+
+@contextmanager
+def _opened_npz(path: Path) -> Iterator[Any]:
+    """Open an archive, having checked the header of each array in it."""
     import numpy as np
 
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
+            if not archive:
+                raise BadInput(f"data {path.name} must hold arrays: use numpy.savez")
+            assert archive.zip
+            for member in archive.zip.infolist():
+                with archive.zip.open(member) as array:
+                    _check_npy(array, member.file_size)
+            yield archive
     except (
         ValueError,
         EOFError,
@@ -83,6 +115,3 @@ def read_npz(path: Path) -> dict[str, Any]:
         zlib.error,
     ) as error:
         raise BadInput(f"data {path.name} is not a sound .npz file of arrays: {error}") from None
-    if not arrays or not all(isinstance(each, np.ndarray) for each in arrays.values()):
-        raise BadInput(f"data {path.name} must hold arrays and nothing else: use numpy.savez")
-    return arrays
