@@ -1,5 +1,6 @@
 """Reads a manifest: a table with a row for each model, and per-model settings as columns."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -20,6 +21,7 @@ _TEXT_KEYS = {"memory", "traffic", "ge.inputShape", "ge.dynamicDims"} | {
     for key, kind in MODEL_KEYS.items()
     if any(each is str or isinstance(each, str) for each in alternatives(kind))
 }
+_WHOLE_NUMBER_KEYS = ("opset", "max_gears", "dump_level", "dynamic_batch_size")
 _SPELLINGS = {key.lower(): key for key in (*_TEXT_KEYS, "ge.dynamicNodeType")}
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
@@ -84,6 +86,8 @@ def _column(title: str) -> str:
 
 
 def _value(key: str, cell: Any) -> Any:
+    if key in _WHOLE_NUMBER_KEYS and re.fullmatch(r"[0-9]+\.0", str(cell)):
+        cell = str(cell).removesuffix(".0")  # pandas makes floats of a column that has gaps.
     if not isinstance(cell, str) or key in _TEXT_KEYS or key.partition(".")[0] not in MODEL_KEYS:
         return cell
     if cell.lower() in _BOOLEANS:

@@ -3,12 +3,15 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gearsweep_workers.files import stores
 
 _MOST_TITLE_ROWS = 20
+_MARKDOWN_FENCE = re.compile(r"(?:`{3,}|~{3,}) *\w*")
+_MARKDOWN_RULE = re.compile(r"(?::?-{3,}:?)++")
 
 _Rows = Iterator[tuple[int, Sequence[Any]]]
 
@@ -31,7 +34,7 @@ def read_table(
         top = list(itertools.islice(rows, _MOST_TITLE_ROWS))
         for below, (_, cells) in enumerate(top, 1):
             if is_header(cells, top[below][1] if below < len(top) else []):
-                body = itertools.chain(top[below:], rows)
+                body = _up_to_fence(itertools.chain(top[below:], rows))
                 return UserTable(list(filter(None, cells)), _under(cells, body))
     return None
 
@@ -46,10 +49,21 @@ def _filled_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
-            if any(cells := list(map(str.strip, row))):
+            joined = "".join(cells := list(map(str.strip, row)))
+            if joined and not _MARKDOWN_RULE.fullmatch(joined):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ValueError(str(error)) from None
+
+
+def _up_to_fence(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    """End a table that was pasted with its Markdown fence. The opening one passes for a title."""
+    for number, cells in rows:
+        if _MARKDOWN_FENCE.fullmatch(cells[0]) and not any(cells[1:]):
+            for later, _ in rows:
+                raise ValueError(f"row {later} follows the fence in row {number}: keep one table")
+            return
+        yield number, cells
 
 
 def _under(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> _Rows:
