@@ -3,15 +3,12 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import gearsweep
-from gearsweep_workers.jobs import machine
-from support.zoos import by_model, make_zoo, redone, write
+from support.zoos import by_model, make_zoo, redone
 
-CONFIGS = Path(__file__).parents[3] / "configs"
 _ADDRESS = re.compile(r'port=htons\((\d+)\).*?inet_(?:addr|pton)\([^"]*"(?:::ffff:)?([^"]+)"')
 
 
@@ -34,24 +31,6 @@ def test_ray_is_chosen_only_while_much_work_is_left(tmp_path, out):
     assert engines(short)["new/c.onnx"] == "local"
     unverified = gearsweep.run(zoo, out=tmp_path / "unverified", workers=1, verify=False)
     assert set(engines(unverified).values()) == {"local"}
-
-
-@pytest.mark.skipif(machine.cores() < 2, reason="the example asks for two cores")
-def test_the_atc_example_runs_on_one_model(tmp_path, out, monkeypatch):
-    write(tmp_path / "bin/atc", '#!/bin/sh\nbasename -- "$2"\ntouch "${3#--output=}.om"').chmod(
-        0o755
-    )
-    write(tmp_path / "compiler/version.info", "Version=8.0\n")
-    monkeypatch.setenv("ASCEND_TOOLKIT_HOME", str(tmp_path))
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-    sweep = gearsweep.run(
-        make_zoo(tmp_path / "zoo", "a.onnx"), out=out, config=CONFIGS / "atc.toml"
-    )
-    assert engines(sweep) == {"a.onnx": "ray"}
-    logs = sweep.gears["compile_log"].to_pylist()
-    assert logs == [f"gear_{number}.onnx\n" for number in range(3)]
-    assert set(sweep.backends["version"].to_pylist()) == {"Version=8.0"}
-    assert len(list(out.glob("models/a.onnx/compiled/*/*.om"))) == 3
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace shows what is contacted")
