@@ -15,6 +15,9 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0" # The image's: RAY_VERSION in the Dockerfile.
+    enableInTreeAutoscaling: true # Without it, `replicas` is all that there ever is.
+    autoscalerOptions:
+      idleTimeoutSeconds: 120
     authOptions:
       mode: token # KubeRay makes one, and gives it to every pod and to the submitter.
     headGroupSpec:
@@ -36,9 +39,9 @@ spec:
               configMap: { name: gearsweep-config }
     workerGroupSpecs:
       - groupName: workers
-        replicas: 4
+        replicas: 1
         minReplicas: 1
-        maxReplicas: 4
+        maxReplicas: 16
         rayStartParams: {}
         template:
           spec:

@@ -11,7 +11,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from gearsweep.scheduling import scheduler
-from gearsweep.scheduling.local_pool import ThisProcess
+from support.engines import ThisProcess
 
 # No test, and no process that one starts, may contact anything but loopback.
 os.environ.update(
@@ -53,7 +53,7 @@ def only_loopback():
 @pytest.fixture
 def in_process(monkeypatch):
     """Runs sweeps without starting a process, for tests that are not about scheduling."""
-    monkeypatch.setattr(scheduler, "LocalPool", lambda slots, busy: ThisProcess(1))
+    monkeypatch.setattr(scheduler, "LocalPool", lambda slots, busy: ThisProcess())
 
 
 @pytest.fixture

@@ -158,13 +158,14 @@ def mutate(path: Path, options: ModelOptions, scratch: Path) -> Iterator[Outcome
     gear = factory.asked()[0]
     bench = Workbench(options, scratch, operator.call, verify.inputs_and_source)
     for stage in gear_stages(factory, bench):
-        gear = stage.apply(gear)
+        gear = stage.applied(gear)
     writer = source.writer(scratch, options)
 
     def verdict(model: Model, file: Path) -> GearRow:
         row = GearRow(model=path.name, gear=0)
         with suppress(Mismatch):
-            verify.check_gear(file, [("mutation", replace(gear, model=model))], row)
+            mutant = replace(gear, model=model)
+            verify.check_gear(file, mutant, row, lambda: [("mutation", mutant)])
         return row
 
     sound = writer.write(gear.model, "sound")

@@ -5,11 +5,10 @@ import itertools
 import numpy as np
 
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.convert.conversion import convert_model
-from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ge import ir_pb2 as ir
 from gearsweep_workers.runtimes.ort import Session
 from support.ge_building import absent, graph, model, op, opened, port
+from support.graphs import convert_model
 
 _DTYPES = {
     "float32": ir.DT_FLOAT,
@@ -122,10 +121,7 @@ class Converted:
         path = source.save(folder) if isinstance(source, Net) else source
         self.folder = folder / f"out{len(list(folder.glob('out*')))}"
         self.folder.mkdir(parents=True)
-        side_files = SideFiles(path.parent)
-        result = convert_model(
-            path, self.folder, path.name, ModelOptions(**options), side_files=side_files
-        )
+        result = convert_model(path, self.folder, ModelOptions(**options))
         self.model, self.gears = result.model, result.gears
 
     @property

@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from gearsweep_workers.contract.drafts import Draft
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.contract.rows import ModelResult
-from gearsweep_workers.convert.conversion import convert_model
-from gearsweep_workers.files.side_files import SideFiles
+from gearsweep_workers.contract.rows import ModelResult, ModelRow
+from gearsweep_workers.convert import checking, making
+from gearsweep_workers.convert.gears_json import write_gears_json
+from gearsweep_workers.convert.open_model import OpenModel, Site
+from gearsweep_workers.files.members import Member
 from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.runtimes.ort import Session
 
@@ -111,15 +114,36 @@ class Converted:
         return self
 
 
-def convert(model, tmp_path, *gears, test_data=(), **options):
+def convert(model, tmp_path, *gears, test_data=(), apart=LONG, **options):
     """Convert a ModelProto or a file. Each gear maps input names to shapes."""
     folder = Path(tempfile.mkdtemp(dir=tmp_path))
     path = model if isinstance(model, Path) else folder.with_suffix(".onnx")
     if path is not model:
         path.write_bytes(model.SerializeToString())
     options = ModelOptions(gears=list(gears), **options)
-    side_files = SideFiles(path.parent)
-    result = convert_model(
-        path, folder, path.name, options, side_files=side_files, test_data=test_data
-    )
-    return Converted(folder, result)
+    return Converted(folder, convert_model(path, folder, options, test_data, apart=apart))
+
+
+def convert_model(path, folder, options, test_data=(), apart=LONG):
+    """Take a file through a model's steps. `apart`, each gear is verified from its record."""
+    member = Member(path.name, path, test_data=tuple(test_data))
+    draft = Draft(ModelResult(ModelRow(model=member.name)), options)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def opened(draft):
+            own = Path(scratch, os.urandom(4).hex())
+            return OpenModel(member, Site(folder, Path(scratch, "records"), own), draft)
+
+        making.make(model := opened(draft))
+        if apart:
+            model.records.store()
+            for gear in draft.waiting:
+                checking.verify(opened(part := draft.part([gear])))
+                draft.take_in(part)
+            model = opened(draft)
+        else:
+            checking.verify(model)
+        checking.finish(model)
+    folder.mkdir(exist_ok=True)
+    write_gears_json(str(folder), draft.result)
+    return draft.result

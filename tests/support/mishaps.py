@@ -6,8 +6,11 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
+from contextlib import suppress
 from unittest import mock
 
+import psutil
 from moto.server import DomainDispatcherApplication
 
 from gearsweep.cli.commands import main
@@ -51,6 +54,19 @@ def on_disk(mishap, writes, out, arguments):
     process.kill()
     assert status not in (None, os.EX_SOFTWARE)
     return status
+
+
+def strike(chance, is_target, is_over, strikes=2):
+    """Kill or stop processes of this test at random moments, and return what was done."""
+    done = []
+    while len(done) < strikes and not is_over():
+        time.sleep(chance.uniform(0, 0.7))
+        if targets := [each for each in survivors() if is_target(each)]:
+            target, blow = chance.choice(targets), chance.choice((signal.SIGKILL, signal.SIGSTOP))
+            with suppress(psutil.NoSuchProcess):
+                target.send_signal(blow)
+                done.append((blow.name, target.info["cmdline"]))
+    return done
 
 
 def in_store(mishap, writes, arguments):

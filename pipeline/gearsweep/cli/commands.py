@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 
@@ -20,15 +21,22 @@ from gearsweep.common.display import printable
 from gearsweep.common.errors import UsageError
 from gearsweep_workers.contract.errors import ModelError
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 _LIBRARY_SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",  # Its idle threads spin as NumPy loads.
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own keeps some 80 MB that it has freed.
 }
 
-_workers = click.option(
-    "--workers", type=int, help="The most processes at work at once. Default: one a core."
-)
+
+def _limits(command: F) -> F:
+    memory = "For each task, such as 8GB. Default: 85% of what the job may have."
+    workers = "The most tasks at work at once. Default: one a core."
+    command = click.option("--memory", metavar="SIZE", help=memory)(command)
+    timeout = "For making a model's gears, and for verifying them. Default: 1800."
+    command = click.option("--timeout", type=float, metavar="SECONDS", help=timeout)(command)
+    return click.option("--workers", type=int, help=workers)(command)
 
 
 class _Commands(click.Group):
@@ -57,18 +65,19 @@ def commands() -> None:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @model_flags
 @click.option("--address", help="A Ray cluster: HOST:PORT, auto, or local. Default: this machine.")
-@_workers
-@click.option("--timeout", type=float, metavar="SECONDS", help="For each model. Default: 1800.")
-@click.option("--memory", metavar="SIZE", help="For each model, such as 8GB. Default: the node's.")
+@_limits
 @click.option(
     "--only", multiple=True, metavar="GLOB", help="Convert only these, and keep the others' rows."
 )
 @click.option("--prune", is_flag=True, help="Remove the outputs of models whose source has gone.")
 def run(sources: tuple[str, ...], **flags: Any) -> None:
-    """Sweep many models, on Ray.
+    """Sweep many models, on this machine's cores or on a Ray cluster.
 
     A SOURCE is a folder, file, glob, archive, URL, or a CSV or Parquet manifest. Run the same
     command again to do only what is missing or has changed.
+
+    Ray is used with --address, with `resources` in [compile], and for a sweep of over about
+    50 s a core. A shorter one would spend much of its time on starting Ray.
     """
     _exit_by(gearsweep.run(*sources, progress=True, **as_options(**flags)))
 
@@ -76,9 +85,9 @@ def run(sources: tuple[str, ...], **flags: Any) -> None:
 @commands.command()
 @click.argument("model")
 @model_flags
-@_workers
+@_limits
 def convert(model: str, **flags: Any) -> None:
-    """Make the gears of one model, in this process and on any cores that are idle."""
+    """Make the gears of one model, on this machine's cores and without Ray."""
     _exit_by(gearsweep.convert(model, progress=True, **as_options(**flags)))
 
 

@@ -50,9 +50,8 @@ def convert(
     progress: bool = False,
     **options: Any,
 ) -> Sweep:
-    """Do for one file what `run` does, in this process, and so with no limit on time or memory.
+    """Do for one file what `run` does, on this machine and without Ray.
 
-    Other cores help with a long one, up to `workers` in all.
     Return that file's rows. The folder's tables keep those of its other models too.
     """
     if Path(model).is_dir():

@@ -10,7 +10,7 @@ from gearsweep.planning.discovery import Found, discover
 from gearsweep_workers.contract.errors import BadInput
 from gearsweep_workers.files.members import Contents, Member
 from gearsweep_workers.files.scratch import scratch_folder
-from gearsweep_workers.jobs import steps
+from gearsweep_workers.jobs import fetching
 
 
 def inspect(model: PathLike) -> dict[str, Any]:
@@ -44,6 +44,6 @@ def only_model(model: PathLike) -> Iterator[Member]:
 @contextmanager
 def fetched_models(file: Found) -> Iterator[Contents]:
     with scratch_folder() as scratch:
-        contents = steps.fetch(file.name, file.source, scratch)
+        contents = fetching.fetch(file.name, file.source, scratch)
         asked = {f"{file.name}/{member}" for member in file.members}
         yield {name: member for name, member in contents.items() if not asked or name in asked}

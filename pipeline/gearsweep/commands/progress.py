@@ -28,6 +28,7 @@ class Progress:
     def __init__(self, is_shown: bool) -> None:
         self._is_shown = is_shown
         self._start = time.monotonic()
+        self._kept: Counter[str] = Counter()
 
     @contextmanager
     def track(self, total: int) -> Iterator[Callable[[Report], None]]:
@@ -38,6 +39,7 @@ class Progress:
             nonlocal done
             name = report.receipt.name
             done += name == report.receipt.job
+            self._kept.update(verdict=report.kept_verdicts, artifact=report.kept_artifacts)
             if bar:
                 bar.update(bar.task_ids[0], completed=done)
             if self._is_shown and report.news and (report.failed or not bar):
@@ -73,6 +75,8 @@ class Progress:
             counts = (f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
             lines.append(f"Verification: {', '.join(counts)}")
         lines += _backends(sweep)
+        if spared := [counted(count, what) for what, count in self._kept.items() if count]:
+            lines.append(f"Kept {' and '.join(spared)} of gears that did not change")
         if models[Status.FAILED] > 1 or (models[Status.FAILED] and unchanged):
             lines += _causes(sweep)
         lines += _unproved(sweep)

@@ -80,10 +80,8 @@ class _Sweeper:
             checks.check_globs(request.config, [job.name for job in self._all_jobs])
 
         self._jobs = jobs = narrowed(self._all_jobs, request.only)
-        compilers = scheduler.find_compilers(jobs, held.token)
-        self._stale = [
-            job for job in jobs if not ledger.is_fresh(job, scheduler.context, compilers)
-        ]
+        scheduler.find_compilers(jobs, held.token)
+        self._stale = [job for job in jobs if not ledger.is_fresh(job, scheduler.context)]
         check_data(self._stale)
         scheduler.prepare(self._stale)
         # Opening an archive twice is a cost that only a folder with something to lose need pay.

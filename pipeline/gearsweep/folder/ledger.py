@@ -5,7 +5,7 @@ it, which the driver folds in at the end of a sweep or, if it was killed, at the
 Reading it changes nothing in the folder. Only an `Entry` for each receipt stays in memory.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -21,8 +21,7 @@ from gearsweep.planning.entries import Entry, Spool
 from gearsweep.results.parquet import Snapshot, replacing, writing
 from gearsweep.results.tables import Sweep
 from gearsweep_workers.contract.job import Job, JobContext, Report
-from gearsweep_workers.contract.receipts import Build, Identity, Receipt, decode_receipt
-from gearsweep_workers.contract.settings import Settings
+from gearsweep_workers.contract.receipts import Build, Receipt, decode_receipt
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.stores import FileStat
 from gearsweep_workers.jobs.output import MODELS, NOTE_SUFFIX, Output, read_note
@@ -47,10 +46,8 @@ class Ledger:
         self._unjournaled: dict[str, Entry] = {}
         self._has_begun = False
 
-    def is_fresh(
-        self, job: Job, context: JobContext, compilers: Mapping[str, set[Identity]]
-    ) -> bool:
-        """Say, without opening a file, whether a job's outputs stand under these compilers."""
+    def is_fresh(self, job: Job, context: JobContext) -> bool:
+        """Say, without opening a file, whether a job's outputs stand."""
         own = self.entries.get(job.name)
         if context.force or not (own and job.stamp):
             return False
@@ -63,7 +60,7 @@ class Ledger:
                 return False
             if receipt.members is None:
                 build, settings = receipt.builds[0], job.settings_of(name)
-                if not (build.is_compiled and _has_backends(build, settings, compilers)):
+                if not (build.is_compiled and context.has_backends(build, settings)):
                     return False
                 if build.key != context.key(settings) or not self._is_untouched(receipt, build):
                     return False
@@ -186,12 +183,3 @@ class Ledger:
         if self._output.is_remote:
             return StoreListing(models, self.entries).stat
         return lambda name, path: stores.stat(f"{models}/{name}/{path}")
-
-
-def _has_backends(build: Build, settings: Settings, found: Mapping[str, set[Identity]]) -> bool:
-    wanted = {each.name: found.get(each.text, ()) for each in settings.backends}
-    return (
-        build.tolerance == settings.options.backend_tolerance
-        and build.backends.keys() == wanted.keys()
-        and all(identity in wanted[name] for name, identity in build.backends.items())
-    )

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,9 @@ class Hold:
 def hold(output: Output) -> Iterator[Hold]:
     held = Hold(os.urandom(8).hex())
     owner = {"host": os.uname().nodename, "pid": os.getpid(), "token": held.token}
+    owner["kernel"] = _kernel()
     _refuse_foreign(output)
-    with _lease(output, owner, held) if output.is_remote else _file_lock(output, owner):
+    with _file_lock(output), _lease(output, owner, held):
         yield held
 
 
@@ -60,24 +61,39 @@ def _refuse_foreign(output: Output) -> None:
 
 
 @contextmanager
-def _file_lock(output: Output, owner: dict[str, Any]) -> Iterator[None]:
-    Path(output.state).mkdir(parents=True, exist_ok=True)
-    with Path(output.lock).open("a+b", buffering=0) as file:
+def _file_lock(output: Output) -> Iterator[None]:
+    """Refuse a second sweep at once. A mount may have no such locks, or each node its own."""
+
+    def is_granted() -> bool:
+        file = stack.enter_context(Path(output.lock).open("a+b", buffering=0))  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _taken(output, _holder(output)) from None
-        # Not in the locked file, which SMB lets no one else read.
-        stores.write_bytes(output.holder, json.dumps(owner).encode())
-        try:
-            yield
-        finally:
-            stores.remove(output.holder)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    with ExitStack() as stack:
+        if not output.is_remote:
+            Path(output.state).mkdir(parents=True, exist_ok=True)
+            is_ours, holder = is_granted(), _parse(_read(output)[0])
+            if not is_ours:
+                raise _taken(output, holder)
+            # A lock that keeps even us out shows that no sweep on this machine has the folder.
+            if holder.get("kernel") == _kernel() and not is_granted():
+                stores.remove(output.holder)
+        yield
+
+
+def _kernel() -> str:
+    """Containers on one machine have several names, and share its locks."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return os.uname().nodename
 
 
 @contextmanager
 def _lease(output: Output, owner: dict[str, Any], held: Hold) -> Iterator[None]:
-    """A store has no locks, so the holder keeps renewing a file that others respect."""
+    """The holder keeps renewing a file that others respect, which needs no lock between nodes."""
 
     def is_ours(record: bytes) -> bool:
         return bool(_parse(record).get("token") == owner["token"])
@@ -85,15 +101,10 @@ def _lease(output: Output, owner: dict[str, Any], held: Hold) -> Iterator[None]:
     def fresh_record() -> bytes:
         return json.dumps(owner | {"renewed": time.time()}).encode()
 
-    def put(record: bytes, tag: str | None) -> bool | None:
-        if (written := stores.write_if(output.lock, record, tag)) is None:
-            stores.write_bytes(output.lock, record)
-        return written
-
     def replace_ours(record: bytes) -> bool:
-        current, tag = stores.read_tagged(output.lock)
+        current, tag = _read(output)
         if is_ours(current):
-            put(record, tag)
+            _put(output, record, tag)
         return is_ours(current)
 
     def keep_renewing() -> None:
@@ -103,16 +114,20 @@ def _lease(output: Output, owner: dict[str, Any], held: Hold) -> Iterator[None]:
                     held.is_lost = True
                     return
 
-    current, tag = stores.read_tagged(output.lock)
-    if _is_alive(holder := _parse(current)):
-        raise _taken(output, holder)
+    current, tag = _read(output)
+    while _is_alive(holder := _parse(current)):
+        # The file lock was free, so its holder may have died. If not, it will soon renew.
+        time.sleep(_SETTLE_SECONDS)
+        if output.is_remote or (now := _read(output))[0] not in (current, b""):
+            raise _taken(output, holder)
+        current, tag = now
     began = time.monotonic()
-    written = put(record := fresh_record(), tag)
+    written = _put(output, record := fresh_record(), tag)
     # The tag is now out of date, so only a store that ignores conditions takes it again.
-    if written is None or (written and put(record, tag) is not False):
+    if written is None or (written and output.is_remote and _put(output, record, tag) is not False):
         # Of two that began together the later write wins, and a slow store makes that later.
         time.sleep(_SETTLE_SECONDS + 2 * (time.monotonic() - began))
-    if not is_ours(current := stores.read_tagged(output.lock)[0]):
+    if not is_ours(current := _read(output)[0]):
         raise _taken(output, _parse(current))
     released = threading.Event()
     renewer = threading.Thread(target=keep_renewing, daemon=True)
@@ -126,11 +141,32 @@ def _lease(output: Output, owner: dict[str, Any], held: Hold) -> Iterator[None]:
             replace_ours(b"")
 
 
-def _holder(output: Output) -> dict[str, Any]:
+def _read(output: Output) -> tuple[bytes, str | None]:
+    """Return the lease, and a tag for `_put`, which is None if there is no such file."""
+    if output.is_remote:
+        return stores.read_tagged(output.holder)
     try:
-        return _parse(stores.read_bytes(output.holder))
+        return stores.read_bytes(output.holder), "present"
     except FileNotFoundError:
-        return {}
+        return b"", None
+
+
+def _put(output: Output, record: bytes, tag: str | None) -> bool | None:
+    """Say whether the lease was still as it was read. None says that it was written unchecked."""
+    if output.is_remote:
+        if (written := stores.write_if(output.holder, record, tag)) is not None:
+            return written
+    elif tag is None:
+        try:
+            with Path(output.holder).open("xb") as file:  # Atomic on NFS and Lustre too.
+                return bool(file.write(record))
+        except FileExistsError:
+            return False
+    if record or output.is_remote:
+        stores.write_bytes(output.holder, record)
+    else:
+        stores.remove(output.holder)
+    return None
 
 
 def _parse(record: bytes) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from gearsweep_workers.contract.job import Job
 from gearsweep_workers.contract.options import TRAFFIC_LIMITS
 from gearsweep_workers.contract.settings import Layer, Rules, glob_start, matches, merge
 from gearsweep_workers.contract.versions import versions
-from gearsweep_workers.files.names import is_archive, readable
+from gearsweep_workers.files.names import is_archive, is_packed, readable
 from gearsweep_workers.jobs.output import Output
 
 
@@ -35,7 +35,7 @@ class SweepRequest:
     force: bool = False
     prune: bool = False
     is_conversion: bool = False
-    """It is for one file, in this process, and leaves the folder's other models as they are."""
+    """It is for one file, never on Ray, and leaves the folder's other models as they are."""
 
     def __post_init__(self) -> None:
         keys = set().union(*self._layers)
@@ -101,6 +101,7 @@ def make_jobs(request: SweepRequest, entries: Mapping[str, Entry]) -> list[Job]:
             tuple(f"{name}/{member}" for member in sorted(file.members)),
             test_data=tuple(sorted(test_data)),
             previous=receipts_of(name),
+            is_packed=is_packed(name),
         )
         stamps = [
             *map(stamp_of_data, job.data),

@@ -1,15 +1,21 @@
-"""The jobs that wait, dealt out in shards: the slowest first, and small ones together."""
+"""The one queue. It deals tasks out in shards, tries them again, and joins their results.
+
+What follows from a running model goes before any new one, so few models are under way at a time.
+Among new ones, the slowest go first, and small ones travel together.
+"""
 
 import itertools
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from gearsweep_workers.contract.errors import ModelError
-from gearsweep_workers.contract.faults import Crowded, Underestimated
+from gearsweep_workers.contract.faults import Lost
 from gearsweep_workers.contract.job import Job
+from gearsweep_workers.jobs.tasks import Fork, Task
 
-MAX_ATTEMPTS = 3
 _SHARD_JOBS = 64
 _SHARD_BYTES = 16 << 20
 _SHARD_SECONDS = 1
@@ -21,26 +27,26 @@ _ALL_MEMORY = 1 << 60
 @dataclass(frozen=True)
 class Shard:
     number: int
-    jobs: list[Job]
+    tasks: list[Task]
     memory: int
 
     @property
-    def may_spread(self) -> bool:
-        """Models that travel together are quick, and others wait behind them."""
-        return len(self.jobs) == 1 and not self.jobs[0].is_alone
-
-    @property
     def resources(self) -> dict[str, float]:
-        """All that the compilers of its models need, since it holds them from start to end."""
-        wanted = [compiler.resources for job in self.jobs for compiler in job.compilers]
-        return {name: max(each.get(name, 0) for each in wanted) for name in set().union(*wanted)}
+        return self.tasks[0].resources
+
+
+@dataclass
+class _Join:
+    then: Task
+    results: list[Any]
+    missing: int
 
 
 def estimate_memory(job: Job) -> int:
     """Guess a job's peak. Weights stay on disk, unless they are run or transformed."""
     options = job.settings.options
     copies = 4 if options.verify else 2 if options.layout != "onnx" else 0.25
-    estimate = _BASE_MEMORY + int(copies * job.weight_bytes)
+    estimate = _BASE_MEMORY + (0 if job.is_packed else int(copies * job.weight_bytes))
     return min(estimate, job.settings.memory or estimate)
 
 
@@ -51,56 +57,82 @@ def estimate_seconds(job: Job) -> float:
 
 
 class Backlog:
-    def __init__(self, jobs: Iterable[Job]) -> None:
-        self._waiting = deque(sorted(jobs, key=estimate_seconds, reverse=True))
-        self._again: deque[Shard] = deque()
-        self._attempts: Counter[str] = Counter()
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._new: deque[tuple[float, Task]] = deque()
+        self._following: deque[Task] = deque()
+        self._needing_resources: deque[Task] = deque()
+        self._joins: dict[int, _Join] = {}
         self._numbers = itertools.count()
+        self.seconds = 0.0
+        """How long the new tasks are expected to take."""
+        self._add_new(tasks)
 
     def __bool__(self) -> bool:
-        return bool(self._waiting or self._again)
+        return bool(self._new or self._following or self._needing_resources)
 
-    def take(self, slots: int, room: float) -> Shard | None:
+    def take(self, slots: int, room: float, *, may_take_resources: bool = True) -> Shard | None:
         """Return a shard that needs no more memory than `room`, if there is one."""
-        if self._again:  # Nothing overtakes these, or the room that they need might never come.
-            return self._again.popleft() if self._again[0].memory <= room else None
-        if not self._waiting:
+        lane = (may_take_resources and self._needing_resources) or self._following
+        if lane:  # Nothing overtakes these, or the room that they need might never come.
+            memory = _ALL_MEMORY if lane[0].is_alone else estimate_memory(lane[0].job)
+            return Shard(next(self._numbers), [lane.popleft()], memory) if memory <= room else None
+        # Gears that are made far ahead of their compiles would only wait in staging.
+        if not self._new or len(self._needing_resources) > slots * _SHARDS_LEFT_PER_SLOT:
             return None
-        if estimate_memory(self._waiting[0]) <= room:
-            next_job = self._waiting.popleft
-        elif estimate_memory(self._waiting[-1]) <= room:
-            next_job = self._waiting.pop
-        else:
+        end = next((end for end in (0, -1) if estimate_memory(self._new[end][1].job) <= room), None)
+        if end is None:
             return None
         # Shards shrink towards the end, so that all slots finish together.
-        most = min(_SHARD_JOBS, len(self._waiting) // (slots * _SHARDS_LEFT_PER_SLOT))
-        end = 0 if next_job == self._waiting.popleft else -1
-        jobs = [next_job()]
-        size = _load(jobs[0])
-        while len(jobs) < most and size + _load(self._waiting[end]) <= _SHARD_BYTES:
-            jobs.append(next_job())
-            size += _load(jobs[-1])
-        return Shard(next(self._numbers), jobs, max(map(estimate_memory, jobs)))
+        most = min(_SHARD_JOBS, len(self._new) // (slots * _SHARDS_LEFT_PER_SLOT))
+        tasks, size = list[Task](), 0
+        while not tasks or (len(tasks) < most and size + _load(*self._new[end]) <= _SHARD_BYTES):
+            seconds, task = self._new.pop() if end else self._new.popleft()
+            self.seconds, size = self.seconds - seconds, size + _load(seconds, task)
+            tasks.append(task)
+        return Shard(next(self._numbers), tasks, max(estimate_memory(t.job) for t in tasks))
 
-    def retry(self, job: Job, shard: Shard, error: ModelError) -> bool:
-        """Queue a lost job by itself, or return False if it has had all its attempts."""
-        if isinstance(error, Underestimated):
-            job = replace(job, side_bytes=error.weight_bytes - job.size)
-        elif isinstance(error, Crowded):
-            if job.is_alone:
-                return False
-            job = replace(job, is_alone=True)
-        else:
+    def settle(self, task: Task, result: Any, shard: Shard) -> bool:
+        """Take what came of a task. Say whether that is final, and not another task's to use."""
+        if isinstance(result, Fork):
+            self._fork(result.tasks, replace(result.then, reply_to=task.reply_to))
+            return False
+        if isinstance(result, ModelError):
             # In company, it may not have been the one at fault.
-            self._attempts[job.name] += len(shard.jobs) == 1
-            if self._attempts[job.name] >= MAX_ATTEMPTS:
+            is_bystander = isinstance(result, Lost) and len(shard.tasks) > 1
+            if again := task if is_bystander else task.again(result):
+                self._follow(again)
                 return False
-        memory = _ALL_MEMORY if job.is_alone else estimate_memory(job)
-        self._again.append(Shard(next(self._numbers), [job], memory))
-        return True
+        if task.reply_to:
+            join = self._joins[number := task.reply_to[0]]
+            join.results[task.reply_to[1]] = None if task.answers_for_model else result
+            join.missing -= 1
+            self._join(number)
+        return task.answers_for_model or not task.reply_to
+
+    def _fork(self, tasks: Sequence[Task], then: Task) -> None:
+        self._joins[number := next(self._numbers)] = _Join(then, [None] * len(tasks), len(tasks))
+        tasks = [replace(task, reply_to=(number, at)) for at, task in enumerate(tasks)]
+        self._add_new(task for task in tasks if task.answers_for_model)
+        for task in tasks:
+            if not task.answers_for_model:
+                self._follow(task)
+        self._join(number)
+
+    def _join(self, number: int) -> None:
+        if not self._joins[number].missing:
+            join = self._joins.pop(number)
+            work = partial(join.then.work, results=join.results)
+            self._following.appendleft(replace(join.then, work=work))
+
+    def _follow(self, task: Task) -> None:
+        (self._needing_resources if task.resources else self._following).append(task)
+
+    def _add_new(self, tasks: Iterable[Task]) -> None:
+        timed = sorted(((estimate_seconds(t.job), t) for t in tasks), key=lambda each: -each[0])
+        self._new.extendleft(reversed(timed))
+        self.seconds += sum(seconds for seconds, _ in timed)
 
 
-def _load(job: Job) -> int:
-    """What a job counts for in a shard. One that runs a compiler, or was slow, fills it."""
-    is_slow = job.compilers or job.last_seconds > _SHARD_SECONDS
-    return _SHARD_BYTES + 1 if is_slow else job.weight_bytes
+def _load(seconds: float, task: Task) -> int:
+    """What a task counts for in a shard. One that was slow fills it."""
+    return _SHARD_BYTES + 1 if seconds > _SHARD_SECONDS else task.job.weight_bytes

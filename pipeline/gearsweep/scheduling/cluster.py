@@ -24,7 +24,6 @@ from gearsweep_workers.contract.job import JobContext, Needs
 from gearsweep_workers.contract.receipts import Identity
 from gearsweep_workers.files.scratch import SHORT_PARENT, scratch_folder
 from gearsweep_workers.jobs.sandbox import Sandbox
-from gearsweep_workers.jobs.tasks import Work
 from gearsweep_workers.jobs.worker import Caller, InProcess
 
 if TYPE_CHECKING:
@@ -33,7 +32,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LOCAL = "local"
-_CALL_SECONDS, _QUIET_SECONDS, _CLOSE_SECONDS = 900, 30, 4
+_CALL_SECONDS, _QUIET_SECONDS, _CLOSE_SECONDS = 900, 30, 6
+_SHARDS_PER_CORE = 2
 _ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 
 
@@ -42,7 +42,7 @@ class Cluster:
 
     def __init__(self, needs: Needs, address: str | None, workers: int | None) -> None:
         """Connect, or start a Ray on this machine, and check every node."""
-        self._token = needs.token
+        self._token, self._workers = needs.context.token, workers
         self._thread = ThreadPoolExecutor(1)  # Ctrl-C then never breaks into a call.
         self._caller: Caller = InProcess()
         with ExitStack() as stack:
@@ -52,22 +52,29 @@ class Cluster:
                 home = str(Path.home())
                 env = _ENV | _local_environment(stack.enter_context(scratch_folder(SHORT_PARENT)))
             if not in_ray_session():
-                self._caller = sandbox = Sandbox([], env)
+                self._caller = sandbox = Sandbox([], env, may_stop=True)  # Ray sees to its own.
                 stack.callback(sandbox.close)
             opened = self._call(_open, needs, address, workers, home)
             while not wait([opened], _QUIET_SECONDS).done:
                 warn("still waiting for Ray to offer a free core: see `ray status`")
-            self.slots, self.compilers = opened.result()
+            cores, self.compilers = opened.result()
+            self._resize(cores)
             self._stack = stack.pop_all()
 
-    def exchange(self, context: JobContext, work: Work, shards: Sequence[Shard]) -> Ended:
-        ended, self.slots, warnings = self._call(_exchange, context, work, shards).result()
+    def exchange(self, context: JobContext, shards: Sequence[Shard]) -> Ended:
+        ended, cores, warnings = self._call(_exchange, context, shards).result()
+        self._resize(cores)
         warn(*warnings)
         return ended
 
     def close(self) -> None:
         with self._stack, suppress(ClusterLost, TimeoutError):
             self._call(_close).result(_CLOSE_SECONDS)
+
+    def _resize(self, cores: int) -> None:
+        """The surplus of shards hides the round trip, and shows an autoscaler the demand."""
+        self.slots = self._workers or cores * _SHARDS_PER_CORE
+        self.cores = self.resource_slots = min(cores, self.slots)
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         def call() -> T:
@@ -116,14 +123,14 @@ def _open(token: str, *session: Any) -> tuple[int, dict[str, set[Identity]]]:
     from gearsweep.scheduling.ray_pool import RayPool
 
     _pools[token] = pool = RayPool(*session)
-    return pool.slots, pool.compilers
+    return pool.cores, pool.compilers
 
 
 def _exchange(
-    token: str, context: JobContext, work: Work, shards: Sequence[Shard]
+    token: str, context: JobContext, shards: Sequence[Shard]
 ) -> tuple[Ended, int, list[str]]:
     pool, warnings = _pools[token], list[str]()
-    return pool.exchange(context, work, shards, warnings.append), pool.slots, warnings
+    return pool.exchange(context, shards, warnings.append), pool.cores, warnings
 
 
 def _close(token: str) -> None:

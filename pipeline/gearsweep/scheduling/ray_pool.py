@@ -1,7 +1,6 @@
 """Runs shards as Ray tasks, each with a core, its memory and its compiler's resources."""
 
 import logging
-import math
 import socket
 import time
 from collections import defaultdict
@@ -22,25 +21,25 @@ from ray.exceptions import (
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gearsweep.common.errors import ClusterLost, UsageError
+from gearsweep.scheduling import ray_tasks
 from gearsweep.scheduling.backlog import Shard
 from gearsweep.scheduling.engine import Ended
-from gearsweep.scheduling.ray_tasks import Booking, Resources, run_shard
 from gearsweep_workers.contract.errors import ModelError
-from gearsweep_workers.contract.faults import Crashed, MachineOutOfMemory
+from gearsweep_workers.contract.faults import Lost, MachineOutOfMemory
 from gearsweep_workers.contract.job import JobContext, Needs
 from gearsweep_workers.contract.receipts import Identity
 from gearsweep_workers.files import stores
-from gearsweep_workers.jobs import machine, tasks
+from gearsweep_workers.jobs import machine
+from gearsweep_workers.jobs.node import Unfit
 
 PATIENCE_SECONDS = 600
 """How long a sweep waits for a cluster that has no node to give it."""
 _SURVEY_SECONDS = 2
 _POLL_SECONDS = 0.2
-_SHARDS_PER_CORE = 2  # The surplus hides the round trip, and shows an autoscaler the demand.
+_SILENCE_SECONDS, _LEAST_SILENCE_SECONDS = 30, 5 * ray_tasks.BEAT_SECONDS
 _LEAST_OBJECT_STORE_BYTES = 80 << 20
 
-_warm_up: Any = ray.remote(tasks.warm_up)
-_check_node: Any = ray.remote(num_cpus=0)(tasks.check_node)
+Resources = dict[str, float]
 
 
 class _Host(NamedTuple):
@@ -64,12 +63,12 @@ class RayPool:
     ) -> None:
         """Connect. With a `home` for its workers, a local Ray is started instead."""
         self._needs = needs
-        self._workers = workers
         self._running: dict[Any, _Task] = {}
-        self._in_flight = 0
+        self._heard: dict[int, float] = {}
+        """When each shard that has started was last known to be alive."""
         self._hosts: dict[str, _Host] = {}
         self._unfit: set[str] = set()
-        self._surveyed = self._last_placeable = time.monotonic()
+        self._surveyed = self._last_placeable = self._last_heard = time.monotonic()
         self.compilers: dict[str, set[Identity]] = defaultdict(set)
         """The identities that each compiler has on the nodes that can run it."""
         if not ray.is_initialized():
@@ -83,30 +82,33 @@ class RayPool:
             self._await_a_node()
         for obstacle in self._check_nodes(needs):
             raise UsageError(obstacle)
+        self._heartbeats = ray_tasks.Heartbeats.remote()
+        self._beats = self._heartbeats.take.remote()
 
     @property
-    def slots(self) -> int:
-        cores = int(sum(host.resources["CPU"] for host in self._hosts.values()))
-        return self._workers or max(1, cores * _SHARDS_PER_CORE)
+    def cores(self) -> int:
+        return max(1, int(sum(host.resources["CPU"] for host in self._hosts.values())))
 
     def exchange(
-        self,
-        context: JobContext,
-        work: tasks.Work,
-        shards: Sequence[Shard],
-        warn: Callable[[str], None],
+        self, context: JobContext, shards: Sequence[Shard], warn: Callable[[str], None]
     ) -> Ended:
+        ended: Ended = {}
         if time.monotonic() - self._surveyed > _SURVEY_SECONDS:
             self._survey()
-        self._in_flight = len(self._running) + len(shards)
+            for shard in self._silent():
+                if self._heard.pop(shard.number, None):
+                    ended[shard.number] = [Lost("its worker went silent")] * len(shard.tasks)
+                else:
+                    self._submit(context, shard)
         for shard in shards:
-            self._submit(context, work, shard)
+            self._submit(context, shard)
         references = list(self._running)
-        if not ray.wait(references, timeout=_POLL_SECONDS)[0]:
-            return {}
-        ended: Ended = {}
+        if ended or not ray.wait(references, timeout=_POLL_SECONDS)[0]:
+            return ended
+        self._last_heard = time.monotonic()
         for reference in ray.wait(references, num_returns=len(references), timeout=0)[0]:
             shard, _, shunned = self._running.pop(reference)
+            self._heard.pop(shard.number, None)
             try:
                 ended[shard.number] = ray.get(reference)
             except RayError as error:
@@ -117,9 +119,9 @@ class RayPool:
                     for obstacle in self._check_nodes(self._needs_of(shard)):
                         warn(f"{obstacle}. The sweep goes on without it")
                 if is_refusal and shunned < len(self._unfit):
-                    self._submit(context, work, shard)
+                    self._submit(context, shard)
                 else:
-                    ended[shard.number] = [_loss(error)] * len(shard.jobs)
+                    ended[shard.number] = [_loss(error)] * len(shard.tasks)
         return ended
 
     def close(self) -> None:
@@ -128,23 +130,61 @@ class RayPool:
             ray.cancel(reference)
         if self._running:
             ray.wait(list(self._running), num_returns=len(self._running), timeout=2)
+        ray.kill(self._heartbeats)
+        if stores.is_remote(self._needs.context.output) and self._hosts:
+            places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in self._hosts)
+            tasks = (ray_tasks.clear_node.options(scheduling_strategy=there) for there in places)
+            cleared = [each.remote(self._needs.context.token) for each in tasks]
+            ray.wait(cleared, num_returns=len(cleared), timeout=2)
 
-    def _submit(self, context: JobContext, work: tasks.Work, shard: Shard) -> None:
+    def _silent(self) -> Iterator[Shard]:
+        """End the shards whose workers have stopped, and yield them.
+
+        One that never began may only be waiting its turn, unless none of the others runs either.
+        """
+        if not ray.wait([self._beats], timeout=0)[0]:
+            return
+        now, beats, self._beats = time.monotonic(), self._beats, self._heartbeats.take.remote()
+        try:
+            alive = ray.get(beats)
+        except RayError:  # The listener was lost, and Ray starts another.
+            alive = set(self._heard)
+        self._last_heard = now if alive else self._last_heard
+        is_stuck = now - self._last_heard > _SILENCE_SECONDS
+        for reference, (shard, _, _) in list(self._running.items()):
+            if shard.number in alive:
+                self._heard[shard.number] = now
+            timeout = max(shard.tasks[0].job.settings.timeout, _LEAST_SILENCE_SECONDS)
+            if is_stuck or now - self._heard.get(shard.number, now) > min(
+                timeout, _SILENCE_SECONDS
+            ):
+                ray.cancel(reference, force=True)
+                del self._running[reference]
+                yield shard
+        self._last_heard = now if is_stuck else self._last_heard
+
+    def _submit(self, context: JobContext, shard: Shard) -> None:
         wanted = {"CPU": 1} | shard.resources
         # A shard that is larger than any node still gets its try, alone on the largest.
         most = max((host.resources.get("memory", 0) for host in self._able(wanted)), default=0)
         wanted["memory"] = int(min(shard.memory, most))
-        errands = self._workers // self._in_flight - 1 if self._workers else math.inf
-        needs, unfit = self._needs_of(shard), list(self._unfit)
-        booking = Booking(context, needs, wanted, unfit, errands if shard.may_spread else 0)
-        reference = run_shard.options(**booking.options()).remote(booking, work, shard.jobs)
+        custom, shunned = dict(wanted), ",".join(self._unfit)
+        task = ray_tasks.run_shard.options(
+            num_cpus=custom.pop("CPU"),
+            num_gpus=custom.pop("GPU", 0),
+            memory=custom.pop("memory") or None,
+            resources=custom,
+            label_selector={"ray.io/node-id": f"!in({shunned})"} if shunned else {},
+        )
+        needs = replace(self._needs_of(shard), context=context)
+        reference = task.remote(needs, shard, self._heartbeats)
         self._running[reference] = _Task(shard, wanted, len(self._unfit))
 
     def _needs_of(self, shard: Shard) -> Needs:
         """A node is to blame only for a source that the driver can still see."""
-        mounted = [job.source for job in shard.jobs if not stores.is_remote(job.source)]
-        sources = list(filter(stores.stat, mounted))
-        return replace(self._needs, sources=sources, compilers=shard.jobs[0].compilers)
+        mounted = [t.job.source for t in shard.tasks if not stores.is_remote(t.job.source or "/")]
+        compilers = [task.backend for task in shard.tasks if task.backend]
+        return replace(self._needs, sources=list(filter(stores.stat, mounted)), compilers=compilers)
 
     def _able(self, wanted: Resources) -> list[_Host]:
         return [host for host in self._hosts.values() if host.has(wanted)]
@@ -174,7 +214,9 @@ class RayPool:
 
     def _await_a_node(self) -> None:
         try:
-            ray.get(_warm_up.remote(), timeout=PATIENCE_SECONDS)  # An autoscaler adds one for it.
+            ray.get(
+                ray_tasks.warm_up.remote(), timeout=PATIENCE_SECONDS
+            )  # An autoscaler adds one for it.
         except GetTimeoutError:
             raise ClusterLost(f"for {PATIENCE_SECONDS} s the cluster had no core to give") from None
         except RayError as error:
@@ -187,7 +229,7 @@ class RayPool:
         for node, host in self._hosts.items():
             own = replace(needs, compilers=[c for c in needs.compilers if host.has(c.resources)])
             there = NodeAffinitySchedulingStrategy(node, soft=False)
-            checks[node] = _check_node.options(scheduling_strategy=there).remote(own)
+            checks[node] = ray_tasks.check_node.options(scheduling_strategy=there).remote(own)
         for node, reference in checks.items():
             try:
                 for compiler, identity in ray.get(reference).items():
@@ -196,7 +238,7 @@ class RayPool:
             except (RayTaskError, RuntimeEnvSetupError) as error:
                 cause = getattr(error, "cause", None)
                 missing = f"cannot run gearsweep ({_last_line(error)}): install it on every node"
-                obstacle = str(cause) if isinstance(cause, tasks.Unfit) else missing
+                obstacle = str(cause) if isinstance(cause, Unfit) else missing
             except RayError:
                 continue  # The node has just gone, and will get no shard.
             self._unfit.add(node)
@@ -230,7 +272,7 @@ def _connect(address: str | None, workers: int | None, home: str | None) -> None
 def _loss(error: Exception) -> ModelError:
     if isinstance(error, OutOfMemoryError):
         return MachineOutOfMemory("its node ran out of memory: use a larger one")
-    return Crashed(f"its worker or node was lost ({type(error).__name__})")
+    return Lost(f"its worker or node was lost ({type(error).__name__})")
 
 
 def _check_address(address: str) -> None:

@@ -20,7 +20,7 @@ from gearsweep.scheduling import backlog
 from gearsweep_workers.contract.job import Report
 from gearsweep_workers.contract.receipts import Build
 from gearsweep_workers.files import stores
-from gearsweep_workers.jobs.worker import Worker
+from gearsweep_workers.jobs import flow
 from support.sweep_rows import gear, model
 from support.zoos import batches, by_model, contents, invoke, make_zoo, model_bytes, redone, write
 
@@ -71,8 +71,8 @@ def peak_bytes(*arguments):
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     def convert(worker, job):
         result = model(gear(1, notes=[os.urandom(NOTE_BYTES // 2).hex()]), name=job.name)
-        build = Build(key=worker._context.key(job.settings)).with_rows(result)
-        return [Report(replace(job.receipt(job.name), builds=[build]))]
+        build = Build(key=worker.context.key(job.settings)).with_rows(result)
+        return Report(replace(job.receipt(), builds=[build]))
 
     def peaks(count):
         zoo, out = tmp_path / f"zoo{count}", tmp_path / f"out{count}"
@@ -82,7 +82,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
         commands = run, run, [*run, "--force"], ["diff", out, out], ["report", out]
         return [peak_bytes(*command) for command in commands]
 
-    monkeypatch.setattr(Worker, "run", convert)
+    monkeypatch.setattr(flow, "begin", convert)
     peaks(1)  # What is imported stays.
     for few, many in zip(peaks(6), peaks(18), strict=True):
         assert (many - few) / 12 < NOTE_BYTES / 5

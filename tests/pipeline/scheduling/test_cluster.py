@@ -6,15 +6,26 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
 import pytest
+from moto.server import DomainDispatcherApplication
 
 import gearsweep
 from gearsweep_workers.jobs.child_process import ChildProcess
 from support.compilers import meeting
-from support.zoos import by_model, make_zoo, redone, start, survivors, wait_until, write
+from support.zoos import (
+    by_model,
+    make_zoo,
+    model_bytes,
+    redone,
+    start,
+    survivors,
+    wait_until,
+    write,
+)
 
 HEAD = "127.0.0.2:6379"  # Tests that share it must stay in one file, so that they take turns.
 RAY = Path(sys.executable).with_name("ray")
@@ -110,12 +121,44 @@ def test_memory_and_the_compilers_resources_choose_the_node(tmp_path, out, add_n
         gearsweep.run(zoo, out=tmp_path / "other", compile=compiler | {"resources": {"NPU": 1}})
 
 
-def test_one_models_compiles_spread_over_the_nodes(tmp_path, out, add_node):
-    add_node(), add_node()
-    zoo, compiler = make_zoo(tmp_path / "zoo", "a.onnx"), meeting(tmp_path / "arrived", 2)
-    sweep = gearsweep.run(zoo, out=out, address=HEAD, dim={"batch": [1, 2, 3]}, compile=compiler)
-    assert sweep.gears["compile_log"].to_pylist() == [f"gear_{n}\n" for n in range(3)]
-    assert sweep.ok
+def test_one_models_verification_and_compiles_use_both_nodes_through_a_store(
+    tmp_path, bucket, add_node, monkeypatch
+):
+    (tmp_path / "hands").mkdir()
+    monkeypatch.setenv("HANDS", str(tmp_path / "hands"))
+    for name in "ab":  # Nothing but the store is in both nodes' reach.
+        with monkeypatch.context() as own:
+            (tmp_path / name).mkdir()
+            own.setenv("TMPDIR", str(tmp_path / name))
+            add_node()
+    bucket.put_object(Key="zoo/a.onnx", Body=model_bytes())
+    requests, serve = Counter(), DomainDispatcherApplication.__call__
+
+    def counted(application, request, respond):
+        requests[request["REQUEST_METHOD"], request["PATH_INFO"].rpartition("/")[2]] += 1
+        return serve(application, request, respond)
+
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", counted)
+    url, compiler = f"s3://{bucket.name}", meeting(tmp_path / "arrived", 2)
+    options = {"dim": {"batch": [1, 2, 3, 4]}, "precision": "fp16", "compile": compiler}
+    sweep = gearsweep.run(f"{url}/zoo", out=f"{url}/out", address=HEAD, **options)
+
+    assert sweep.gears["compile_log"].to_pylist() == [f"gear_{n}\n" for n in range(4)]
+    assert sweep.gears["verification"].to_pylist() == ["passed"] * 4
+    for stage in ("verify", "compile"):
+        assert len({row["worker"] for row in sweep.stages.to_pylist() if row["stage"] == stage}) > 1
+    assert requests["GET", "weights.bin"] == 1  # The other node made it.
+    assert not [each for each in bucket.objects.all() if "staging" in each.key]
+    assert not list(tmp_path.glob("[ab]/gearsweep*"))
+
+
+def test_a_compilers_resources_are_held_only_while_it_runs(tmp_path, out, add_node, attempts):
+    add_node("--num-cpus=2", '--resources={"licence": 1}')
+    zoo = make_zoo(tmp_path / "zoo", "a.onnx", "b.onnx")
+    # The first compile ends only once the other model has been made beside it.
+    wait = f"until [ $(wc -l <{os.environ['SABOTAGE_LOG']}) = 2 ]; do sleep 0.1; done"
+    compiler = {"command": ["sh", "-c", wait], "resources": {"licence": 1}, "timeout": 30}
+    assert gearsweep.run(zoo, out=out, address=HEAD, compile=compiler).ok
 
 
 def test_a_path_that_a_node_cannot_see_is_found_at_the_start(tmp_path, add_node, attempts):

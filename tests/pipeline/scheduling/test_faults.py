@@ -12,6 +12,7 @@ from gearsweep.scheduling.backlog import Backlog, estimate_memory
 from gearsweep_workers.contract.job import Job
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.contract.settings import Settings
+from gearsweep_workers.jobs.tasks import Task
 from support.zoos import (
     assert_nothing_is_left,
     by_model,
@@ -143,12 +144,12 @@ def test_the_backlog_deals_each_job_once_within_the_room_given(seed):
     chance, settings = random.Random(seed), Settings(ModelOptions())
     sizes = [int(10 ** chance.uniform(2, 10)) for _ in range(chance.randrange(1, 400))]
     jobs = [Job(str(index), "", size, "", settings) for index, size in enumerate(sizes)]
-    backlog = Backlog(jobs)
-    dealt = backlog.take(4, float("inf")).jobs
-    assert dealt[0].size == max(sizes)
+    backlog = Backlog(Task(job, print) for job in jobs)
+    dealt = backlog.take(4, float("inf")).tasks
+    assert dealt[0].job.size == max(sizes)
     while backlog:
         room = chance.choice([1e9, 1e10, float("inf")])
         if shard := backlog.take(4, room):
-            assert max(map(estimate_memory, shard.jobs)) <= shard.memory <= room
-            dealt += shard.jobs
-    assert sorted(job.name for job in dealt) == sorted(job.name for job in jobs)
+            assert max(estimate_memory(task.job) for task in shard.tasks) <= shard.memory <= room
+            dealt += shard.tasks
+    assert sorted(task.job.name for task in dealt) == sorted(job.name for job in jobs)

@@ -1,5 +1,6 @@
-"""Idle workers share a long job's models, gears and compiles, and change nothing in its result."""
+"""A long model's gears and compiles, and an archive's models, are tasks of their own."""
 
+import random
 import zipfile
 
 import numpy as np
@@ -7,9 +8,21 @@ import onnx
 import pytest
 
 import gearsweep
+from support import mishaps
 from support.compilers import meeting
-from support.graphs import parse
-from support.zoos import assert_nothing_is_left, by_model, contents, make_zoo, model_bytes, write
+from support.graphs import LONG, parse
+from support.zoos import (
+    assert_nothing_is_left,
+    by_model,
+    contents,
+    files_in,
+    make_zoo,
+    model_bytes,
+    start,
+    survivors,
+    wait_until,
+    write,
+)
 
 # Each gear has a weight of its own, the mask, beside one that is transformed for all.
 MASKED = """g (float[N,300] x) => (float[N,300] y) <int64 zero = {0}> {
@@ -47,14 +60,14 @@ def test_a_models_gears_come_out_the_same_from_two_workers(tmp_path, out, reques
     assert_nothing_is_left(out)
 
 
-def test_a_gear_whose_helper_dies_is_made_all_the_same(tmp_path, out, hands):
+def test_a_gear_whose_worker_is_killed_is_verified_all_the_same(tmp_path, out, hands):
     model, options = masked_model(tmp_path, "deserted.onnx")
     sweep = gearsweep.run(model, out=out, workers=2, **options)
     assert len(hands()) > 1
     assert sweep.gears["verification"].to_pylist() == ["passed"] * 8
 
 
-def test_a_model_that_runs_out_of_time_takes_its_helpers_with_it(tmp_path, out, hands):
+def test_a_model_that_runs_out_of_time_leaves_no_task_behind(tmp_path, out, hands):
     model, options = masked_model(tmp_path, "mired.onnx")
     sweep = gearsweep.run(model, out=out, workers=2, timeout=4, **options)
     assert by_model(sweep, "error_kind") == {"mired.onnx": "timeout"}
@@ -94,3 +107,39 @@ def test_the_model_that_was_slowest_goes_first(tmp_path, out, attempts):
     for _ in range(2):
         gearsweep.run(zoo, out=out, workers=1, verify=False, force=True)
     assert (attempts()[0], attempts()[3]) == ("a.onnx", "slow.onnx")
+
+
+@pytest.mark.parametrize("address", [[], ["--address", "local"]], ids=["local", "ray"])
+def test_killing_or_stopping_any_worker_changes_no_byte(address, tmp_path):
+    model, _ = masked_model(tmp_path, "a.onnx")
+    with zipfile.ZipFile(pack := tmp_path / "pack.zip", "w") as archive:
+        archive.write(model, "b.onnx")
+    compiler = 'compile.command = ["sh", "-c", "sleep 0.2 && cksum <$0 >result", "{gear}"]'
+    command = ["run", model, pack, "--dim", "N=1,2,3,4", "--workers", 2, "--set", compiler]
+    start(*command, "--out", tmp_path / "calm").communicate()
+    calm = files_in(tmp_path / "calm/models")
+    assert "pack.zip/b.onnx/compiled/gear3/result" in calm
+
+    def is_worker(process):
+        words = " ".join(process.info["cmdline"] or ())
+        is_compiler = words.startswith(("sh -c sleep", "sleep 0.2"))
+        return is_compiler or "jobs.steps" in words or words.startswith("ray::_shard")
+
+    for seed in range(20 if LONG else 1 if address else 3):
+        out = tmp_path / str(seed)
+        driver = start(*command, "--out", out, "--timeout", 10, *address)
+        wait_until(lambda: any(map(is_worker, survivors())))
+        blows = mishaps.strike(random.Random(seed), is_worker, lambda: driver.poll() is not None)  # noqa: B023
+        said, _ = driver.communicate(timeout=120)
+        assert (driver.returncode, files_in(out / "models") == calm) == (0, True), f"{blows} {said}"
+        assert blows
+
+
+def test_convert_has_the_limits_that_run_has(tmp_path, out, attempts):
+    zoo = make_zoo(tmp_path / "zoo", "hang.onnx", "hog.onnx")
+    for name, limit, kind in [
+        ("hang", {"timeout": 1}, "timeout"),
+        ("hog", {"memory": "400MB"}, "out_of_memory"),
+    ]:
+        sweep = gearsweep.convert(zoo / f"{name}.onnx", out, verify=False, **limit)
+        assert sweep.models["error_kind"].to_pylist() == [kind]

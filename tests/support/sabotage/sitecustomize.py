@@ -7,23 +7,17 @@ import sys
 import time
 from pathlib import Path
 
-if (
-    "gearsweep_workers.jobs.sandbox" in sys.orig_argv
-    and "gearsweep_workers.convert.conversion" in sys.orig_argv
-):
-    from gearsweep_workers.convert import conversion, gear_loop
+if {"gearsweep_workers.jobs.sandbox", "gearsweep_workers.jobs.steps"} <= set(sys.orig_argv):
+    from gearsweep_workers.convert import checking, making
 
     converted = itertools.count(1)
-    is_leading = False
 
-    def convert_model(path, folder, name, *arguments, real=conversion.convert_model, **options):
-        global is_leading
-        is_leading = True
-        attempts = Path(os.environ["SABOTAGE_LOG"])
+    def make(model, real=making.make, **options):
+        name, attempts = model.member.name, Path(os.environ["SABOTAGE_LOG"])
         is_first = name not in attempts.read_text().split()
         with attempts.open("a") as log:
             log.write(f"{name}\n")
-        result = real(path, folder, name, *arguments, **options)
+        real(model, **options)
         if "segfault" in name or ("flaky" in name and is_first):
             ctypes.string_at(0)
         if "hang" in name or ("stall" in name and is_first):
@@ -36,21 +30,20 @@ if (
             time.sleep(600)
         if "slow" in name:
             time.sleep(0.1)
-        return result
 
-    conversion.convert_model = convert_model
-
-    def measure(model, row, *arguments, real=gear_loop.measure):
-        """Gears after the first wait until a second process has one."""
+    def check_passed(row, required, real=checking.check_passed):
+        """The first gear seems slow, and the others wait until two processes have one."""
         hands = Path(os.environ["HANDS"])
-        (hands / str(os.getpid())).touch()
-        while row.gear and len(list(hands.iterdir())) < 2:
+        if row.gear:
+            is_first = not list(hands.iterdir())
+            (hands / str(os.getpid())).touch()
+            if "deserted" in row.model and is_first:
+                os.kill(os.getpid(), 9)
+        time.sleep(0.3 * (not row.gear))
+        while row.gear and (len(list(hands.iterdir())) < 2 or "mired" in row.model):
             time.sleep(0.05)
-        if "deserted" in row.model and not is_leading:
-            os._exit(1)
-        if "mired" in row.model and row.gear:
-            time.sleep(600)
-        return real(model, row, *arguments)
+        real(row, required)
 
+    making.make = make
     if "HANDS" in os.environ:
-        gear_loop.measure = measure
+        checking.check_passed = check_passed

@@ -1,10 +1,10 @@
 import json
 
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.convert.conversion import convert_model
 from gearsweep_workers.convert.inspection import inspect_model
 from gearsweep_workers.files.side_files import SideFiles
 from support.ge_building import data, graph, model, op
+from support.graphs import convert_model
 from workers.ge.test_files import CONTAINERS, multi_batch
 
 HEAD = '<ir_version: 8, opset_import: ["": 17]>'
@@ -38,7 +38,7 @@ def test_a_merged_onnx_model_gives_its_gears(tmp_path):
     source.write_text(HEAD + "g (float[N,2] x, float k) => (float[N,2] y) { y = Mul(x, k) }")
     out.mkdir()
     options = ModelOptions(dynamic_batch_size="4,1", merge=True, verify=False)
-    row = convert_model(source, out, "m", options, side_files=SideFiles(tmp_path)).model
+    row = convert_model(source, out, options).model
     gears = [{"x": [4, 2], "k": []}, {"x": [1, 2], "k": []}]
     assert inspected(out / row.merged_path)["gears"] == gears
 
@@ -49,7 +49,7 @@ def test_a_laid_out_gear_gives_its_ports_formats(tmp_path):
     source.write_text(HEAD + text)
     out.mkdir()
     options = ModelOptions(layout="nhwc", io_layout="NHWC", verify=False)
-    (gear,) = convert_model(source, out, "m", options, side_files=SideFiles(tmp_path)).gears
+    (gear,) = convert_model(source, out, options).gears
     facts = inspected(out / gear.path)
     assert [each["format"] for each in facts["inputs"] + facts["outputs"]] == ["NHWC", "NHWC"]
 

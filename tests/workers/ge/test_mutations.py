@@ -11,12 +11,11 @@ import pytest
 
 from gearsweep_workers.contract.errors import ModelError
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.convert.conversion import convert_model
 from gearsweep_workers.convert.inspection import inspect_model
 from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ge.entries import put
 from support.ge_building import branching, emitted, om, opened, value
-from support.graphs import LONG
+from support.graphs import LONG, convert_model
 from workers.ge.test_files import CONTAINERS, multi_batch
 from workers.ge.test_graph import EVERY_KIND
 
@@ -118,7 +117,7 @@ def test_values_of_the_wrong_kind_give_only_clear_errors(tmp_path):
             inspect_model(path, SideFiles(tmp_path))
         (out := tmp_path / str(round_number)).mkdir()
         options = ModelOptions(emit=rng.choice(EMITS))
-        row = convert_model(path, out, "m", options, side_files=SideFiles(tmp_path)).model
+        row = convert_model(path, out, options).model
         assert row.error_kind != "internal", row.error
         errors[row.error_kind] += 1
     assert errors[None] and errors["bad_input"]

@@ -3,10 +3,9 @@
 import pytest
 
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.convert.conversion import convert_model
-from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ge import ir_pb2 as ir
 from support.ge_building import data, graph, model, om, op, port, sink
+from support.graphs import convert_model
 from workers.ge.test_files import CONTAINERS, STATIC, multi_batch
 
 GEARS = multi_batch({"_mbatch_origin_input_dims": [-1, 4]})
@@ -15,7 +14,7 @@ GEARS = multi_batch({"_mbatch_origin_input_dims": [-1, 4]})
 def converted(content, folder, **options):
     (path := folder / "m.om").write_bytes(content)
     (out := folder / "out").mkdir()
-    return convert_model(path, out, "m", ModelOptions(**options), side_files=SideFiles(folder))
+    return convert_model(path, out, ModelOptions(**options))
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)

@@ -75,7 +75,8 @@ def test_openvino_takes_refuses_and_is_upgraded(tmp_path, out, install):
         for sweep in (first, upgraded)
     )
     changed = [old["stage"] for old, new in zip(before, after, strict=True) if old != new]
-    assert changed == ["compile:openvino", "run:openvino"]
+    assert changed[-2:] == ["compile:openvino", "run:openvino"]
+    assert "verify" not in changed
 
 
 @needs("openvino")

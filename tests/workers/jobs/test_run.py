@@ -74,9 +74,9 @@ def column(sweep, name):
     return sweep.backends[name].to_pylist()
 
 
-def conversion(sweep):
-    """Return the timings of the stages that make gears, which no second run would repeat."""
-    return [row for row in sweep.stages.to_pylist() if row["stage"] not in ("compile", "run")]
+def verification(sweep):
+    """Return the timings of the verdicts, which no second run would repeat."""
+    return [row["seconds"] for row in sweep.stages.to_pylist() if row["stage"] == "verify"]
 
 
 def test_float16_outputs_pass_with_their_metrics(device, out):
@@ -149,7 +149,7 @@ def test_only_what_changed_or_failed_is_done_again(device, out):
 
     last = device.sweep(compile=None)
     assert (len(last.backends), list(out.rglob("compiled"))) == (0, [])
-    assert conversion(plain) == conversion(upgraded) == last.stages.to_pylist()
+    assert verification(plain) == verification(upgraded) == verification(last)
 
 
 def test_a_wrong_upgrade_keeps_the_last_good_artifacts(device, out):

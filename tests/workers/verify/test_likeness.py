@@ -106,7 +106,9 @@ def test_rebatched_gears_share_their_samples(monkeypatch, tmp_path):
     batches, run = [], Session.run
     monkeypatch.setattr(Session, "run", lambda s, f: batches.append(len(f["x"])) or run(s, f))
     text = "g (float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }"
-    convert(parse(text, w=(8, 8)), tmp_path, {"x": [2, 8]}, {"x": [4, 8]}).assert_passed()
+    convert(
+        parse(text, w=(8, 8)), tmp_path, {"x": [2, 8]}, {"x": [4, 8]}, apart=False
+    ).assert_passed()
     assert batches.count(1) == 4 + 2  # The first gear is also tried on other inputs.
 
 

@@ -17,6 +17,10 @@ class Crashed(Fault):
     attempts = 3
 
 
+class Lost(Crashed):
+    """Its process was killed or stopped from outside, which says nothing of the work."""
+
+
 class TimedOut(Fault):
     kind = ErrorKind.TIMEOUT
 
@@ -35,16 +39,6 @@ class MachineOutOfMemory(Crowded):
 
 class DiskFull(Crowded):
     kind = ErrorKind.CRASH
-
-
-class Underestimated(Crowded):
-    """A packed file holds a model that needs more memory than was set aside for it."""
-
-    kind = ErrorKind.OUT_OF_MEMORY
-
-    def __init__(self, weight_bytes: int) -> None:
-        super().__init__(weight_bytes)
-        self.weight_bytes = weight_bytes
 
 
 class Unreachable(Fault):

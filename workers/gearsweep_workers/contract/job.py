@@ -1,10 +1,13 @@
 """What the driver sends to a worker, and what comes back."""
 
+import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
-from gearsweep_workers.contract.receipts import Receipt
+from gearsweep_workers.contract.receipts import UNKNOWN_COMPILER, Build, Identity, Receipt
+from gearsweep_workers.contract.rows import ModelRow
 from gearsweep_workers.contract.settings import Backend, Rules, Settings, backends_of, matches
 
 
@@ -18,6 +21,14 @@ class JobContext:
     pass_folders: list[str]
     threads: int = 1
     force: bool = False
+    token: str = ""
+    """What a node reads in the output folder, if it sees the driver's."""
+    compilers: Mapping[str, set[Identity]] = field(default_factory=dict)
+    """What each back end is, on the nodes that can run it."""
+    slots: int = 1
+    """How many tasks can run at once."""
+    patience: float = math.inf
+    """The seconds until cores are expected to fall idle, when a long task should share its work."""
 
     @property
     def passes(self) -> list[str]:
@@ -28,21 +39,45 @@ class JobContext:
         used = (version for name, version in self.versions.items() if name not in unused)
         return " ".join([settings.options_hash, *used])
 
+    def asked(self, settings: Settings) -> Build:
+        """Return what a build must have been made by, to be the one that these settings ask for."""
+        found = {each.name: self.compilers.get(each.text, ()) for each in settings.backends}
+        backends = {
+            name: min(each, key=repr, default=UNKNOWN_COMPILER) for name, each in found.items()
+        }
+        tolerance = settings.options.backend_tolerance
+        return Build(key=self.key(settings), backends=backends, tolerance=tolerance)
+
+    def has_backends(self, build: Build, settings: Settings) -> bool:
+        wanted = {each.name: self.compilers.get(each.text, ()) for each in settings.backends}
+        return (
+            build.tolerance == settings.options.backend_tolerance
+            and build.backends.keys() == wanted.keys()
+            and all(identity in wanted[name] for name, identity in build.backends.items())
+        )
+
 
 @dataclass(frozen=True)
 class Needs:
     """What a node must have to take part in a sweep."""
 
     context: JobContext
-    token: str
-    """What a node reads in the output folder, if it sees the driver's."""
     sources: list[str]
     compilers: list[Backend]
 
 
+class Unpacked(NamedTuple):
+    """A model from a packed file, where it lies in that file's workspace."""
+
+    location: str = ""
+    size: int = 0
+    side_bytes: int = 0
+    test_data: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One file: a model, a compressed model or an archive of models."""
+    """One file: a model, a compressed model, an archive of models, or a model out of those."""
 
     name: str
     source: str
@@ -57,11 +92,19 @@ class Job:
     """The models of an archive that were asked for by name, if not all were."""
     only: tuple[str, ...] = ()
     """Globs that narrow an archive's models further."""
-    is_alone: bool = False
-    """Nothing runs beside it, so whatever runs out is its own doing."""
     test_data: tuple[str, ...] = ()
     """The files of the `test_data_set_*` folders beside it."""
     previous: Mapping[str, Receipt] = field(default_factory=dict)
+    is_packed: bool = False
+    packed_in: tuple[str, str] | None = None
+    """The name and the location of the file that it was unpacked from."""
+    workspace: str = ""
+
+    @property
+    def home(self) -> str | None:
+        """The user's file beside which its side files lie, unless they are in its archive."""
+        name, source = self.packed_in or (self.name, self.source)
+        return source if name == self.name else None
 
     @property
     def weight_bytes(self) -> int:
@@ -98,8 +141,26 @@ class Job:
         """Return the models that get a row, given those that the file holds."""
         return list(filter(self.wants, self.members or held))
 
-    def receipt(self, name: str) -> Receipt:
-        return Receipt(name=name, job=self.name, origin=os.fsencode(self.source), stamp=self.stamp)
+    def inner(self, name: str, found: Unpacked = Unpacked()) -> "Job":  # noqa: B008
+        previous = {name: self.previous[name]} if name in self.previous else {}
+        where = (
+            name,
+            found.location,
+            found.size,
+            self.stamp,
+            self.settings_of(name),
+            found.side_bytes,
+        )
+        test_data, packed_in = found.test_data, (self.name, self.source)
+        return Job(*where, test_data=test_data, previous=previous, packed_in=packed_in)
+
+    def bare(self) -> Self:
+        """Leave out the receipts, for a task that publishes nothing."""
+        return replace(self, previous={})
+
+    def receipt(self) -> Receipt:
+        job, source = self.packed_in or (self.name, self.source)
+        return Receipt(name=self.name, job=job, origin=os.fsencode(source), stamp=self.stamp)
 
 
 @dataclass(frozen=True)
@@ -109,7 +170,14 @@ class Report:
     receipt: Receipt
     news: str | None = None
     failed: bool = False
+    kept_verdicts: int = 0
+    kept_artifacts: int = 0
     is_journaled: bool = True
+
+    @classmethod
+    def of(cls, receipt: Receipt, row: ModelRow, verdicts: int = 0, artifacts: int = 0) -> Self:
+        error = f"{row.error_kind}: {row.error}" if row.error_kind else None
+        return cls(receipt, error or "ok", bool(error), verdicts, artifacts)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,22 @@ class Identity(NamedTuple):
     version: str | None
 
 
+UNKNOWN_COMPILER = Identity("", "", None)
+DataUse = tuple[int, bool, bool, str]
+
+
+class Proof(NamedTuple):
+    """What verifying a gear found beyond its row, and what that rests on beyond its files."""
+
+    basis: str
+    """Stands for the gear's relation to its source."""
+    styles: tuple[tuple[bool, int], ...] = ()
+    """The seeded inputs on which the source's outputs said something."""
+    uses: tuple[DataUse, ...] = ()
+    amplified: tuple[str, ...] = ()
+    seconds: float = 0
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Build:
     """What came of one try at a model."""
@@ -47,6 +63,9 @@ class Build:
     """The one that was chosen for the back ends."""
     data: tuple[str, str] | None = None
     """Where its `data` was, and the hash of that."""
+    verifier: str = ""
+    """Stands for the code, the runtime and the options that its verdicts were reached with."""
+    proofs: dict[int, Proof] = field(default_factory=dict)
     is_compiled: bool = True
     """False if a back end has something to try again."""
 

@@ -190,6 +190,12 @@ class GearRow(Outcome):
     kept_nodes: list[KeptNode] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def take_verdict(self, other: "GearRow") -> None:
+        self.verification, self.verification_reason = other.verification, other.verification_reason
+        self.verification_inputs = other.verification_inputs
+        self.verification_data_hash = other.verification_data_hash
+        self.max_error, self.fingerprints = other.max_error, other.fingerprints
+
 
 @dataclass(kw_only=True)
 class StageRow:
@@ -199,6 +205,7 @@ class StageRow:
     seconds: float = 0.0
     nodes_before: int | None = None
     nodes_after: int | None = None
+    worker: str | None = None
 
 
 @dataclass(kw_only=True)

@@ -11,8 +11,13 @@ from pathlib import Path
 import xxhash
 
 import gearsweep_workers
+from gearsweep_workers.contract.options import ModelOptions
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime", "protobuf")
+_VERIFIER = (
+    *("verify/*.py", "runtimes/compare.py", "runtimes/ort.py", "runtimes/showing.py"),
+    *("passes/precision/rounding.py", "ge_lowering/**/*.py", "sources/ge_readback.py"),
+)
 _PYTHONS_OWN = {*sys.stdlib_module_names, "__main__"}
 
 
@@ -21,13 +26,30 @@ def versions(passes: Iterable[str] = (), folders: Sequence[str] = ()) -> dict[st
     return _libraries() | {name: _pass_version(name, folders) for name in passes}
 
 
+def verifier_version(options: ModelOptions) -> str:
+    """Hash all that a verdict depends on but the gear, its source and the user's data."""
+    chosen = (
+        options.verify,
+        options.values,
+        options.tolerance,
+        options.batch_axes,
+        options.out_nodes,
+    )
+    libraries = [_libraries()[name] for name in _LIBRARIES]
+    return _hash([repr((_code(*_VERIFIER), libraries, chosen)).encode()])
+
+
 @cache
 def _libraries() -> dict[str, str]:
     # Two installs from Git can differ under one version number, so the code itself is hashed.
-    package = Path(gearsweep_workers.__file__).parent
-    code = _hash(map(Path.read_bytes, sorted([*package.rglob("*.py"), *package.rglob("*.toml")])))
-    own = f"{gearsweep_workers.__version__}+{code}"
+    own = f"{gearsweep_workers.__version__}+{_code('**/*.py', '**/*.toml')}"
     return {"gearsweep": own} | {name: metadata.version(name) for name in _LIBRARIES}
+
+
+@cache
+def _code(*globs: str) -> str:
+    package = Path(gearsweep_workers.__file__).parent
+    return _hash(map(Path.read_bytes, sorted(f for each in globs for f in package.glob(each))))
 
 
 def _pass_version(name: str, folders: Sequence[str]) -> str:

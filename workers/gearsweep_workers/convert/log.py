@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gearsweep_workers.contract.errors import ErrorKind, ModelError
+from gearsweep_workers.contract.faults import Lost
 from gearsweep_workers.contract.rows import ModelResult, Outcome, StageRow
 from gearsweep_workers.ir.graph import Model
 
@@ -15,15 +16,15 @@ _logger = logging.getLogger("gearsweep.stages")
 
 
 class StageLog:
-    def __init__(self, result: ModelResult) -> None:
-        self.result = result
+    def __init__(self, result: ModelResult, worker: str | None = None) -> None:
+        self.result, self._worker = result, worker
         self._current = "read"
 
     @contextmanager
     def stage(
         self, name: str, gear: int | None = None, before: Model | None = None
     ) -> Iterator[StageRow]:
-        row = StageRow(model=self.result.model.model, gear=gear, stage=name)
+        row = StageRow(model=self.result.model.model, gear=gear, stage=name, worker=self._worker)
         row.nodes_before = row.nodes_after = before.node_count() if before else None
         self.result.stages.append(row)
         self._current = name
@@ -39,7 +40,7 @@ class StageLog:
         """Record any failure on a row, except the machine's own, such as a full disk."""
         try:
             yield
-        except OSError:
+        except (OSError, Lost):
             raise
         except Exception as error:
             kind, cause = _explained(error)

@@ -1,5 +1,7 @@
-"""The stages that make a gear, in order. Each gear is then written and verified."""
+"""The stages, in order: those that make each gear, and those that take the gears together."""
 
+from gearsweep_workers.contract.options import ModelOptions
+from gearsweep_workers.convert.model_stages import Merge, ModelStage, Padding, Traffic
 from gearsweep_workers.ir.dtypes import HALVES
 from gearsweep_workers.passes.layout import stage as layout
 from gearsweep_workers.passes.opset import stage as opset
@@ -10,12 +12,17 @@ from gearsweep_workers.sources.source import GearFactory
 
 def gear_stages(factory: GearFactory, bench: Workbench) -> list[Stage]:
     return [
-        Stage("gears", factory.source.make),
+        Stage("gears", factory.source.make, is_exact=True),
         *opset.stages(bench),
         *user.stages(bench),
         *_precision(factory, bench),
         *layout.stages(bench),
     ]
+
+
+def model_stages(options: ModelOptions) -> list[ModelStage]:
+    asked = (Traffic, options.traffic), (Padding, options.check_padding), (Merge, options.merge)
+    return [stage() for stage, is_asked in asked if is_asked]
 
 
 def _precision(factory: GearFactory, bench: Workbench) -> list[Stage]:

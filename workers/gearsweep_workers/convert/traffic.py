@@ -75,7 +75,9 @@ class _Meter:
 
     def _through(self, nodes: Sequence[Numbers]) -> Cost:
         plan = self._observed.plan(np.array(list(itertools.product(*nodes))))
-        factory = self._source.prepare(_asking_for(plan, self._options))
+        # Either reading of a fixed size costs about the same, and the real gears settle it.
+        options = replace(self._options, change_fixed_dims=True)
+        factory = self._source.prepare(_asking_for(plan, options))
         if not isinstance(factory, GearFactory):
             raise Unsupported("a compiled model cannot get new gears: start from its source")
         try:

@@ -53,7 +53,8 @@ def fetch_data(locations: Iterable[str], root: str, scratch: Path) -> tuple[Path
             path = scratch / location.removeprefix(root).lstrip("/")
             if ".." in path.parts:
                 raise BadInput(f"data {location!r} lies outside its folder")
-            stores.download(location, path)
+            if not path.exists():
+                stores.download(location, path)
         samples[path.parent if TEST_TENSOR.search(location) else path] = None
     return tuple(samples)
 

@@ -16,6 +16,8 @@ class Member:
     origin: str | None = None
     """Where its side files are, unless they were unpacked with it."""
     test_data: tuple[Path, ...] = ()
+    stamp: str = ""
+    """The state of its file before that was fetched or read."""
 
     def side_files(self) -> SideFiles:
         return SideFiles(self.path.parent, self.origin)

@@ -28,14 +28,6 @@ class SideFiles:
             self.used[location] = self._find(location)
         return self.used[location]
 
-    def have_changed(self) -> bool:
-        """Say whether a file that is read where it lies is no longer the one that was found."""
-        in_place = (name for name, path in self.used.items() if path == Path(self.home, name))
-        return any(
-            stores.stamp(f"{self.home}/{name}") != self.stamps[str(PurePosixPath(name))]
-            for name in in_place
-        )
-
     def _find(self, location: str) -> Path:
         relative = PurePosixPath(location)
         if relative.is_absolute() or ".." in relative.parts or "\0" in location:

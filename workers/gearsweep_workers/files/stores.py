@@ -120,15 +120,17 @@ def write_if(url: str, data: bytes, tag: str | None) -> bool | None:
 
 
 def download(location: str, target: Path) -> None:
+    """Copy a file to this machine, whole or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if is_remote(location):
-        try:
-            _ask(location, lambda store: store.download(location, target))
-        except BaseException:
-            target.unlink(missing_ok=True)
-            raise
-    else:
-        shutil.copyfile(location, target)
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        if is_remote(location):
+            _ask(location, lambda store: store.download(location, partial))
+        else:
+            shutil.copyfile(location, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def move(source: Path, location: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Self
 
 from gearsweep_workers.contract.errors import ErrorKind, ModelError
-from gearsweep_workers.contract.faults import TimedOut
+from gearsweep_workers.contract.faults import Lost, TimedOut
 from gearsweep_workers.contract.logs import cause_line, read_log
 from gearsweep_workers.contract.receipts import Identity
 from gearsweep_workers.contract.rows import GearRow, ModelRow, Port
@@ -32,6 +33,7 @@ _PLACEHOLDERS = {
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _PACKAGES = {"openvino": "openvino", "qnn": "onnxruntime-qnn"}
 _LOG_TAIL, _LONGEST_CAUSE = 4000, 1000
+_KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how a shell reports its child.
 _VERSION_SECONDS, _LONGEST_VERSION = 60, 200
 
 # Where a path may start and end in an argument, as in `--config=/a,/b`, `-I/a` or `sh -c "cat /a"`.
@@ -139,12 +141,17 @@ def _paths_in(argument: str) -> Iterator[str]:
 
 
 def compile(
-    command: list[str], out: Path, folder: Path, env: dict[str, str], timeout: float
+    command: list[str], folder: Path, out: Path, env: dict[str, str], timeout: float
 ) -> Ending:
+    """Some compilers write beside their input, so what appears there joins the artifact."""
+    given = stores.list_files(str(folder))
     with out.with_suffix(".log").open("w+b") as log:
         ending = _execute(command, out, env, timeout, log)
     if not ending.error:
         _replace_links(out, folder.resolve())
+        for name in stores.list_files(str(folder)).keys() - given.keys():
+            if not (out / name).exists():
+                stores.download(str(folder / name), out / name)
     return ending
 
 
@@ -173,6 +180,8 @@ def _execute(
             status = child.process.wait(timeout)
     finally:
         child.kill()
+    if status in _KILLED:
+        raise Lost(f"{command[0]} {describe_exit(status)}")
     seconds = time.monotonic() - start
     said = read_log(log)
     error: ModelError | None = None

@@ -5,24 +5,39 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUP = "/sys/fs/cgroup"
+_CGROUP, _OWN_GROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 
 
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    version_2, version_1 = f"{_CGROUP}/cpu.max", f"{_CGROUP}/cpu/cpu.cfs"
-    quota = _number(version_2, r"^(\d+)") or _number(f"{version_1}_quota_us", r"^(\d+)")
-    period = _number(version_2, r" (\d+)") or _number(f"{version_1}_period_us", r"^(\d+)")
-    return min(count, math.ceil(quota / period)) if quota and period else count
+    counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group in _groups("cpu"):
+        quota = _number(f"{group}/cpu.max", r"^(\d+)") or _number(
+            f"{group}/cpu.cfs_quota_us", r"^(\d+)"
+        )
+        period = _number(f"{group}/cpu.max", r" (\d+)") or _number(
+            f"{group}/cpu.cfs_period_us", r"^(\d+)"
+        )
+        counts += [math.ceil(quota / period)] if quota and period else []
+    return min(counts)
 
 
 def memory_bytes() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limits = (f"{_CGROUP}/memory.max", f"{_CGROUP}/memory/memory.limit_in_bytes")
-    return min(total, *(_number(path, r"^(\d+)") or total for path in limits))
+    files = (f"{g}/memory.{name}" for g in _groups("memory") for name in ("max", "limit_in_bytes"))
+    return min(total, *(_number(path, r"^(\d+)") or total for path in files))
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Yield this process's cgroups of either version, and all above them, whose limits hold too."""
+    listed = re.findall(r"^\d+:(.*?):/(.*)$", _text(_OWN_GROUPS), re.MULTILINE)
+    for controllers, path in [("", ""), (controller, ""), *listed]:
+        if not controllers or controller in controllers.split(","):
+            root = Path(_CGROUP, controller if controllers else "")
+            yield from (root / each for each in (Path(path), *Path(path).parents))
 
 
 def out_of_memory_kills() -> int | None:
@@ -45,11 +60,14 @@ def peak_memory_bytes() -> int:
 
 
 def _number(path: str, pattern: str) -> int | None:
-    try:
-        found = re.search(pattern, Path(path).read_text(errors="replace"))
-    except OSError:
-        return None
+    found = re.search(pattern, _text(path))
     return int(found[1]) if found else None
+
+
+def _text(path: str) -> str:
+    with suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""
 
 
 def _tell_kernel(path: str, value: str) -> None:

@@ -1,18 +1,17 @@
 """The output folder: where things lie in it, and the journal in which workers note changes."""
 
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 import xxhash
 
-from gearsweep_workers.contract.receipts import Receipt, decode_receipt
+from gearsweep_workers.contract.receipts import Build, Receipt, decode_receipt
+from gearsweep_workers.contract.rows import ModelResult
 from gearsweep_workers.files import stores
-from gearsweep_workers.files.scratch import scratch_folder
 
 MODELS = "models"
 STATE = ".gearsweep"
@@ -23,6 +22,28 @@ _TABLE_BYTES, _ROW_BYTES = 300_000, 3000
 
 def model_folder(name: str) -> str:
     return f"{MODELS}/{name}"
+
+
+def stored_rows(build: Build) -> ModelResult:
+    """Return a build's rows with paths as a draft has them."""
+    result = msgspec.convert(build.plain_rows(), ModelResult)
+    return _moved(result, lambda path: path.removeprefix(f"{model_folder(result.model.model)}/"))
+
+
+def published_rows(result: ModelResult) -> ModelResult:
+    """A draft gives paths within the model's folder, and the tables within the output folder."""
+    return _moved(result, lambda path: f"{model_folder(result.model.model)}/{path}")
+
+
+def _moved(result: ModelResult, moved: Callable[[str], str]) -> ModelResult:
+    model, gears = copy(result.model), list(map(copy, result.gears))
+    model.merged_path = model.merged_path and moved(model.merged_path)
+    for gear in gears:
+        gear.path = gear.path and moved(gear.path)
+    for outcome in (model, *gears):
+        outcome.compile_path = outcome.compile_path and moved(outcome.compile_path)
+    backends = [replace(row, path=row.path and moved(row.path)) for row in result.backends]
+    return replace(result, model=model, gears=gears, backends=backends)
 
 
 class Output:
@@ -38,27 +59,15 @@ class Output:
         self.staging = f"{self.state}/staging"
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """Name a folder to work in, from which files reach their places by a mere rename.
-
-        It is not made beforehand, since most are never needed.
-        """
-        with ExitStack() as stack:
-            parent = stack.enter_context(scratch_folder()) if self.is_remote else Path(self.staging)
-            folder = parent / os.urandom(8).hex()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            yield folder
-
-    @contextmanager
     def open_staging(self, models: int) -> Iterator[None]:
         """Give workers a place to work, and keep room for the tables in case the disk fills."""
-        if self.is_remote:
-            yield
-            return
-        Path(self.staging).mkdir(exist_ok=True)
         try:
-            with suppress(OSError):
-                Path(self.staging, "reserve").write_bytes(bytes(_TABLE_BYTES + _ROW_BYTES * models))
+            if not self.is_remote:
+                Path(self.staging).mkdir(exist_ok=True)
+                with suppress(OSError):
+                    Path(self.staging, "reserve").write_bytes(
+                        bytes(_TABLE_BYTES + _ROW_BYTES * models)
+                    )
             yield
         finally:
             stores.remove_tree(self.staging)

@@ -63,7 +63,7 @@ class ModelFolder:
                     )
         return found
 
-    def publish(self, receipt: Receipt, build: Build, staged: Path | None = None) -> Receipt:
+    def publish(self, receipt: Receipt, build: Build, staged: str | None = None) -> Receipt:
         """Put a build at the top of the folder, and keep the good outputs that it lacks."""
         receipt = replace(self.tidied(receipt), builds=receipt.stored)
         if receipt.builds or build.files:
@@ -115,14 +115,17 @@ class ModelFolder:
         builds = [aside if build is top else build for build in receipt.builds]
         return replace(receipt, builds=builds, loose=top.paths)
 
-    def _move_in(self, build: Build, staged: Path) -> None:
+    def _move_in(self, build: Build, staged: str) -> None:
         if not self._output.is_remote:
             with suppress(OSError):  # It fails if there are files already.
-                stores.move(staged, self.location)
+                stores.move(Path(staged), self.location)
                 return
 
         def move(path: str) -> None:
-            stores.move(staged / path, f"{self.location}/{path}")
+            if stores.is_remote(staged):
+                stores.duplicate(f"{staged}/{path}", f"{self.location}/{path}")
+            else:
+                stores.move(Path(staged, path), f"{self.location}/{path}")
 
         for _, paths in itertools.groupby(sorted(build.paths, key=_turn), _turn):
             stores.change_all(self.location, move, list(paths))

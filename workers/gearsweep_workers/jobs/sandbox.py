@@ -21,6 +21,7 @@ import psutil
 from gearsweep_workers.contract.faults import (
     Cancelled,
     Crashed,
+    Lost,
     MachineOutOfMemory,
     OutOfMemory,
     TimedOut,
@@ -52,7 +53,11 @@ class Sandbox:
     One thread makes the calls. Any thread may close it.
     """
 
-    def __init__(self, preload: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, preload: Sequence[str], env: Mapping[str, str], *, may_stop: bool = False
+    ) -> None:
+        """A call is lost once a process of the child's is stopped, unless those `may_stop`."""
+        self._may_stop = may_stop
         self._preload = preload
         self._env = env
         self._most_memory = int(machine.memory_bytes() * _SHARE_OF_MACHINE)
@@ -65,7 +70,7 @@ class Sandbox:
         with self._lock:
             if self._closed:
                 raise Cancelled
-            self._child = self._child or _Child(self._preload, self._env)
+            self._child = self._child or _Child(self._preload, self._env, self._may_stop)
             return self._child
 
     def call(
@@ -104,7 +109,8 @@ class Sandbox:
 
 
 class _Child:
-    def __init__(self, preload: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(self, preload: Sequence[str], env: Mapping[str, str], may_stop: bool) -> None:
+        self._may_stop = may_stop
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as we do
         self._ready = False
@@ -121,7 +127,9 @@ class _Child:
         self, function: object, arguments: object, timeout: float | None, memory: int
     ) -> tuple[Any, BaseException | None]:
         try:
-            self._ready = self._ready or self._connection.recv()
+            if not self._ready:
+                self._watch(None, memory)
+                self._ready = self._connection.recv()
             self._log.truncate(0)
             self._connection.send((function, arguments))
             self._watch(timeout, memory)
@@ -141,6 +149,8 @@ class _Child:
     def _watch(self, timeout: float | None, memory: int) -> None:
         start = time.monotonic()
         while not self._connection.poll(_POLL_SECONDS):
+            if not self._may_stop:
+                self.group.check_running()
             if self.memory() > memory:
                 raise OutOfMemory(
                     f"it needed more than {memory / 1e6:.0f} MB of memory{self._interrupt()}: "
@@ -168,7 +178,8 @@ class _Child:
         )
         said = [line for line in said if _STAGE_MARK not in line]
         last_words = f": {said[-1][:300]}" if said else ""
-        return Crashed(f"the worker {describe_exit(status)}{self._place()}{last_words}")
+        kind = Lost if status == -signal.SIGKILL else Crashed
+        return kind(f"the worker {describe_exit(status)}{self._place()}{last_words}")
 
     def _place(self) -> str:
         frame = re.search(r'gearsweep_workers/(\S+)\.py", line \d+ in (\S+)', read_log(self._log))

@@ -1,115 +1,193 @@
-"""The steps of a job that touch a model's bytes, and so run in a sandbox."""
+"""The steps of a model's tasks that touch its bytes, and so run in a sandbox."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from __future__ import annotations
+
+import gc
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from gearsweep_workers.contract.errors import BadInput, ErrorKind, ModelError, PassFailed
-from gearsweep_workers.contract.faults import Crashed, DownloadFailed, Unreachable, is_disk_full
-from gearsweep_workers.contract.job import Glimpse, JobContext
-from gearsweep_workers.contract.receipts import Build
-from gearsweep_workers.contract.rows import ModelResult
-from gearsweep_workers.contract.settings import Settings
+from gearsweep_workers.contract.drafts import Artifact, Draft
+from gearsweep_workers.contract.errors import ErrorKind, ModelError, PassFailed
+from gearsweep_workers.contract.faults import Crashed
+from gearsweep_workers.contract.job import Job, JobContext
+from gearsweep_workers.contract.receipts import Build, OutputFile
+from gearsweep_workers.contract.rows import GEARS_JSON, ModelResult, ModelRow
+from gearsweep_workers.contract.versions import verifier_version
 from gearsweep_workers.files import stores
-from gearsweep_workers.files.data_files import fetch_data, hash_data
-from gearsweep_workers.files.digests import hash_files
-from gearsweep_workers.files.members import Contents, Member
-from gearsweep_workers.files.names import is_packed, readable
-from gearsweep_workers.files.relay import Relay
-from gearsweep_workers.files.side_files import SideFiles
-from gearsweep_workers.jobs import machine
-from gearsweep_workers.jobs.publishing import ModelFolder
+from gearsweep_workers.files.members import Member
+from gearsweep_workers.jobs import artifacts, fetching, machine
+from gearsweep_workers.jobs.output import stored_rows
+from gearsweep_workers.jobs.publishing import ModelFolder, staged_files
 from gearsweep_workers.jobs.sandbox import WORKER_ENV, Sandbox
-from gearsweep_workers.request.names import dim_names
-from gearsweep_workers.sources.opening import open_source
+from gearsweep_workers.jobs.workspace import FILES, RECORDS, Workspace
+
+if TYPE_CHECKING:
+    from gearsweep_workers.convert.open_model import OpenModel
 
 _PASSING_FAULTS = (ErrorKind.OUT_OF_MEMORY, ErrorKind.CRASH)
 _pass_sandboxes: dict[str, Sandbox] = {}
 
 
-def fetch(
-    name: str, source: str, scratch: Path, test_data: Sequence[str] = (), threads: int = 1
-) -> Contents:
-    """Bring a file to this machine, unpack it, and return the models in it."""
-    path = Path(source)
-    if stores.is_remote(source) or readable(source) != source:  # ONNX Runtime needs UTF-8 paths.
-        path = scratch / "fetched" / readable(path.name)
-        try:
-            stores.download(source, path)
-        except FileNotFoundError:
-            raise Unreachable(f"there is no file at {source}") from None
-        except OSError as error:
-            if is_disk_full(error):
-                raise
-            raise DownloadFailed(f"{source} could not be fetched: {error}") from None
-    elif not path.is_file():
-        raise Unreachable(f"there is no file at {source}, or it is a broken link")
-    elif not os.access(path, os.R_OK):
-        raise Unreachable(f"there is no permission to read {source}")
-    if not is_packed(name):
-        samples = fetch_data(test_data, stores.parent(source), scratch / "test_data")
-        return {name: Member(name, path, source, samples)}
-    from gearsweep_workers.files.archives import unpack
+class Place(NamedTuple):
+    """Which model a step is for, and where it is done."""
 
-    return unpack(name, path, source, scratch, threads)
+    job: Job
+    context: JobContext
+    worker: str
+    space: Workspace
 
 
-def glimpse(member: Member) -> Glimpse:
-    side_files, names = member.side_files(), None
-    with suppress(Exception):
-        model = open_source(member.path, side_files).model
-        names = dim_names({name: model.type(name) for name in model.graph.inputs})
-    return Glimpse(member.name, _content_hash(_own_hash(member), side_files), names)
+def make(at: Place, member: Member, folder: ModelFolder, builds: Sequence[Build]) -> Draft | Build:
+    """Return the build at the top of a model's folder if it stands, and else a draft of one."""
+    from gearsweep_workers.convert import checking, making
+
+    (job, context, _, space), deadline = at, time.monotonic() + at.context.patience
+    settings, asked = job.settings, context.asked(job.settings)
+    takes_samples = any(backend.run for backend in settings.backends)
+
+    def is_done(build: Build) -> bool:
+        return build.is_compiled and context.has_backends(build, settings)
+
+    alike = sorted((b for b in builds if b.key == asked.key), key=is_done, reverse=True)
+    if old := next(filter(None, map(folder.intact, fetching.made_of(job, member, alike))), None):
+        if is_done(old) and not old.place:
+            return old
+        if is_done(old) or not takes_samples:
+            return replace(_restaged(at, old, folder, builds), is_signed=is_done(old))
+
+    draft = Draft(ModelResult(ModelRow(model=job.name)), settings.options)
+    data = fetching.hashed_data(
+        settings.options.data
+    )  # Before it is read, lest a change go unseen.
+    with _opened(at, member, draft) as model:
+        making.make(model, takes_samples=takes_samples)
+        row, sides = draft.result.model, model.side_files
+        row.content_hash = fetching.content_hash(fetching.own_hash(member), sides)
+        row.source_bytes = sum(p.stat().st_size for p in {member.path, *sides.used.values()})
+        verifier = verifier_version(draft.options)
+        build = replace(asked, content_hash=row.content_hash, data=data, verifier=verifier)
+        draft.build = fetching.with_stamps(build, sides, job)
+        draft.stamps = {f"{sides.home}/{name}": each for name, each in sides.stamps.items()}
+        draft.stamps[job.source] = member.stamp
+        _keep(at, draft, folder, builds)
+        checking.verify(model, deadline)
+        if draft.waiting:
+            model.records.store()
+        else:
+            _finish(model)
+    return _shared(space, draft) if draft.waiting or settings.backends else draft
 
 
-def standing_build(member: Member, builds: Iterable[Build], folder: ModelFolder) -> Build | None:
-    """Return the first build that was made of this very model, and whose files are as it left."""
-    return next(filter(None, map(folder.intact, _made_of(member, builds))), None)
+def verify(at: Place, draft: Draft) -> Draft:
+    from gearsweep_workers.convert import checking
+
+    at.space.pull(FILES, RECORDS)
+    with _opened(at, bring(at, draft), draft) as model:
+        checking.verify(model)
+    at.space.push(*(f"{RECORDS}/gear_{row.gear}.sample" for row in draft.result.gears))
+    return draft
 
 
-def convert(
-    member: Member, settings: Settings, context: JobContext, staged: Path, relay: Relay
-) -> tuple[Build, ModelResult]:
-    """Make a model's gears in a staging folder."""
-    from gearsweep_workers.convert.conversion import convert_model
+def finish(at: Place, draft: Draft, parts: Sequence[Draft]) -> Draft:
+    for part in parts:
+        draft.take_in(part)
+    at.space.pull(FILES, RECORDS)
+    with _opened(at, bring(at, draft), draft) as model:
+        _finish(model)
+    return replace(draft, waiting=[])
 
+
+def bring(at: Place, draft: Draft) -> Member:
+    with at.space.fetching():
+        return fetching.bring(at.job, at.space.folder, draft.build.side_files)
+
+
+@contextmanager
+def _opened(at: Place, member: Member, draft: Draft) -> Iterator[OpenModel]:
+    """A graph is a great many small objects and no cycles, which the collector scans in vain."""
+    from gearsweep_workers.convert.open_model import OpenModel, Site
+
+    (job, context, worker, space), row = at, draft.result.model
+    apart = partial(_pass_sandbox(context).call, memory=job.settings.memory)
     machine.reset_peak_memory()
-    stamp, side_files = stores.stamp(str(member.path)), member.side_files()
-    data = _hashed(settings.options.data)  # Before it is read, lest a change go unseen.
-    result = convert_model(
-        member.path,
-        staged,
-        member.name,
-        settings.options,
-        side_files=side_files,
-        threads=context.threads,
-        test_data=member.test_data,
-        call_apart=partial(_pass_sandbox(context).call, memory=settings.memory),
-        pass_folders=context.pass_folders,
-        relay=relay,
-    )
-    row = result.model
-    row.content_hash = _content_hash(_own_hash(member), side_files)
-    row.source_bytes = sum(p.stat().st_size for p in {member.path, *side_files.used.values()})
-    row.peak_memory_bytes = machine.peak_memory_bytes()
-    if stores.stamp(str(member.path)) != stamp or side_files.have_changed():
-        raise Crashed("its files changed while it was being converted: run again")
-    may_pass = any(each.error_kind in _PASSING_FAULTS for each in (row, *result.gears))
-    key = "" if may_pass else context.key(settings)
-    build = Build(key=key, content_hash=row.content_hash, data=data)
-    return _with_stamps(build, side_files, member), result
+    gc.disable()
+    try:
+        with space.scratch() as scratch:
+            tools = worker, context.threads, apart, context.pass_folders, job.settings.memory
+            yield OpenModel(member, Site(space.files, space.records, scratch, *tools), draft)
+    finally:
+        gc.enable()
+    row.peak_memory_bytes = max(row.peak_memory_bytes or 0, machine.peak_memory_bytes())
 
 
-def help_convert(
-    member: Member, settings: Settings, threads: int, staged: Path, relay: Relay
-) -> None:
-    from gearsweep_workers.convert import conversion
+def _finish(model: OpenModel) -> None:
+    from gearsweep_workers.convert import checking
 
-    scratch = Path(str(relay.folder), os.urandom(8).hex())
-    conversion.help_convert(member, staged, settings.options, relay, scratch, threads)
+    checking.finish(model)
+    draft, rows = model.draft, model.draft.result
+    for location, stamp in draft.stamps.items():
+        # One task's own download cannot change, but two nodes' downloads can differ.
+        may_differ = draft.is_shared or not stores.is_remote(location)
+        if may_differ and stamp and stores.stamp(location) != stamp:
+            raise Crashed("its files changed while it was being converted: run again")
+    may_pass = any(each.error_kind in _PASSING_FAULTS for each in (rows.model, *rows.gears))
+    key, files = "" if may_pass else draft.build.key, staged_files(model.site.folder)
+    draft.build = replace(draft.build, key=key, files=files, proofs=draft.proofs)
+
+
+def _restaged(at: Place, old: Build, folder: ModelFolder, builds: Sequence[Build]) -> Draft:
+    """Take up gears that stand, to give them other artifacts or their old place."""
+    asked = at.context.asked(at.job.settings)
+    files = [f for f in old.files if not artifacts.is_artifact(f.path) and f.path != GEARS_JSON]
+    folder.restage(old, files, at.space.files)
+    build = replace(old, place="", files=files, backends=asked.backends, tolerance=asked.tolerance)
+    draft = Draft(artifacts.without_results(stored_rows(old)), at.job.settings.options, build=build)
+    draft.bases = {gear: proof.basis for gear, proof in old.proofs.items()}
+    _keep(at, draft, folder, [old, *(each for each in builds if each.place != old.place)])
+    return _shared(at.space, draft)
+
+
+def _keep(at: Place, draft: Draft, folder: ModelFolder, builds: Sequence[Build]) -> None:
+    if any(build.files for build in builds):
+        from gearsweep_workers.jobs.keeping import keep_unchanged
+
+        with at.space.scratch() as scratch:
+            backends, staged = at.job.settings.backends, at.space.files
+            keep_unchanged(draft, backends, at.context, staged, folder, builds, scratch)
+
+
+def _shared(space: Workspace, draft: Draft) -> Draft:
+    space.push(FILES, RECORDS)
+    return replace(draft, is_shared=True)
+
+
+def stage_kept(space: Workspace, planned: Sequence[Artifact]) -> None:
+    for artifact in (each for each in planned if each.is_done):
+        for path, location in artifact.kept_from.items():
+            stores.remove(staged := f"{space.location}/{FILES}/{path}")  # Of an earlier try.
+            stores.duplicate(location, staged)
+
+
+def stage_artifact(space: Workspace, made: Path, place: str) -> list[OutputFile]:
+    files, staged = staged_files(made), f"{space.location}/{FILES}"
+    stores.remove_tree(f"{staged}/{place}")  # What a lost try had left.
+    whole = filter(lambda path: (made / path).exists(), (place, f"{place}.log"))
+    for path in [file.path for file in files] if stores.is_remote(staged) else list(whole):
+        stores.move(made / path, f"{staged}/{path}")
+    return files
+
+
+def copy_all(sources: Mapping[Path, str]) -> None:
+    for target, location in sources.items():
+        stores.download(location, target)
+        if not stores.is_remote(location):
+            shutil.copymode(location, target)
 
 
 def check_passes(context: JobContext) -> None:
@@ -137,34 +215,3 @@ def _import_pass(name: str, folders: list[str]) -> None:
     from gearsweep_workers.passes.user.call import find
 
     find(name, folders)
-
-
-def _made_of(member: Member, builds: Iterable[Build]) -> Iterator[Build]:
-    own_hash = _own_hash(member)
-    for build in builds:
-        side_files = member.side_files()
-        for name in build.side_files:
-            with suppress(BadInput):
-                side_files.locate(name)
-        has_same_data = not build.data or _hashed(build.data[0]) == build.data
-        if _content_hash(own_hash, side_files) == build.content_hash and has_same_data:
-            yield _with_stamps(build, side_files, member)
-
-
-def _hashed(data: str | None) -> tuple[str, str] | None:
-    return (data, hash_data(data)) if data else None
-
-
-def _with_stamps(build: Build, side_files: SideFiles, member: Member) -> Build:
-    stamps = {name: stamp if member.origin else None for name, stamp in side_files.stamps.items()}
-    return replace(build, side_files=stamps)
-
-
-def _content_hash(own_hash: str, side_files: SideFiles) -> str:
-    used = sorted(set(side_files.used.values()))
-    return hash_files(used, own_hash) if used else own_hash
-
-
-def _own_hash(member: Member) -> str:
-    test_files = sorted(path for folder in member.test_data for path in folder.glob("*.pb"))
-    return hash_files([member.path, *test_files])

@@ -2,27 +2,24 @@
 
 import importlib
 import math
-import pickle
 import re
 import time
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from gearsweep_workers.contract.errors import Unsupported
-from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.contract.rows import BackendRow, GearRow, Verdict
-from gearsweep_workers.convert.samples import Sample, Sampler
-from gearsweep_workers.files.members import Member
+from gearsweep_workers.contract.rows import GearRow, Verdict
+from gearsweep_workers.convert import records
 from gearsweep_workers.ir.tensors import Array, is_extended, is_float
 from gearsweep_workers.jobs.compiler import CompilerFailed, RunFiles
 from gearsweep_workers.passes.gear import Narrowing
-from gearsweep_workers.runtimes.backend import Runtime
+from gearsweep_workers.runtimes.backend import Runtime, Sample
 from gearsweep_workers.runtimes.compare import Outputs, compare, flattened
 
 _MOST_TIMED_RUNS, _MOST_TIMED_SECONDS = 10, 0.25
@@ -30,29 +27,17 @@ _PLACE_IN_SOURCE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:
 _LONGEST_REFUSAL = 600
 
 
-def write_samples(
-    member: Member,
-    options: ModelOptions,
-    gears: Sequence[GearRow],
-    folder: Path,
-    scratch: Path,
-    threads: int,
-) -> dict[int, Path | str]:
-    """Return the file of each gear's sample, or why it has none."""
-    try:
-        sampler = Sampler(member, options, scratch, threads)
-    except Unsupported as error:
-        return {gear.gear: str(error) for gear in gears}
-    found: dict[int, Path | str] = {}
-    for gear in gears:
-        try:
-            sample = sampler.sample(gear, folder / str(gear.path))
-        except Unsupported as error:
-            found[gear.gear] = str(error)
-        else:
-            found[gear.gear] = file = scratch / f"gear{gear.gear}.sample"
-            file.write_bytes(pickle.dumps(sample))
-    return found
+class Judgement(NamedTuple):
+    verdict: Verdict
+    reason: str | None
+    max_error: float | None
+    metrics: dict[str, float]
+    latency_seconds: float | None
+
+
+def obstacle(file: Path) -> str | None:
+    """Say why a gear has no sample, if it has none."""
+    return found if isinstance(found := records.load(file), str) else None
 
 
 def compile_built_in(name: str, gear: Path, out: Path) -> None:
@@ -62,18 +47,19 @@ def compile_built_in(name: str, gear: Path, out: Path) -> None:
         _runtime(name).compile(gear, out)
 
 
-def run_built_in(row: BackendRow, gear: GearRow, out: Path, file: Path) -> BackendRow:
+def run_built_in(name: str, gear: GearRow, out: Path, file: Path) -> Judgement:
     sample = _read(file)
     seconds: list[float] = []
     with _refusals():
-        run, row.metrics = _runtime(row.backend).load(out)
+        run, metrics = _runtime(name).load(out)
         while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _MOST_TIMED_SECONDS:
             start = time.perf_counter()
             outputs = run(sample.feeds)
             seconds.append(time.perf_counter() - start)
-    row.latency_seconds = min(seconds)
     names = (port.name for port in gear.outputs)
-    return _judged(row, sample, flattened(dict(zip(names, outputs, strict=False))))
+    return _judged(
+        sample, flattened(dict(zip(names, outputs, strict=False))), metrics, min(seconds)
+    )
 
 
 def write_inputs(files: RunFiles, file: Path) -> None:
@@ -84,8 +70,8 @@ def write_inputs(files: RunFiles, file: Path) -> None:
                 np.save(entry, _storable(array), allow_pickle=False)
 
 
-def read_results(row: BackendRow, files: RunFiles, file: Path) -> BackendRow:
-    sample = _read(file)
+def read_results(files: RunFiles, file: Path) -> Judgement:
+    sample, metrics = _read(file), dict[str, float]()
     try:
         with np.lib.npyio.NpzFile(files.outputs) as stored:  # type: ignore[arg-type]
             outputs = {name: np.asarray(stored[name]) for name in sample.outputs if name in stored}
@@ -94,26 +80,26 @@ def read_results(row: BackendRow, files: RunFiles, file: Path) -> BackendRow:
         raise CompilerFailed(f"{{outputs}} is not an .npz file of arrays: {cause}") from None
     if files.metrics.exists():
         try:
-            row.metrics = msgspec.json.decode(files.metrics.read_bytes(), type=dict[str, float])
+            metrics = msgspec.json.decode(files.metrics.read_bytes(), type=dict[str, float])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise CompilerFailed(f"{{metrics}} is not a JSON object of numbers: {error}") from None
-    row.latency_seconds = row.metrics.get("latency_seconds", row.latency_seconds)
-    return _judged(row, sample, outputs)
+    return _judged(sample, outputs, metrics, metrics.get("latency_seconds"))
 
 
-def _judged(row: BackendRow, sample: Sample, outputs: Mapping[str, Array]) -> BackendRow:
+def _judged(
+    sample: Sample, outputs: Mapping[str, Array], metrics: dict[str, float], latency: float | None
+) -> Judgement:
     got: Outputs = {
         name: _in_type_of(want, outputs[name])
         for name, want in sample.outputs.items()
         if name in outputs
     }
     error, fault = compare(sample.outputs, got, sample.tolerance, Narrowing.leeway)
-    row.max_error = error if math.isfinite(error) else None
-    row.verification_reason = fault or sample.doubt
-    row.verification = (
+    verdict = (
         Verdict.MISMATCH if fault else Verdict.INCONCLUSIVE if sample.doubt else Verdict.PASSED
     )
-    return row
+    max_error = error if math.isfinite(error) else None
+    return Judgement(verdict, fault or sample.doubt, max_error, metrics, latency)
 
 
 def _in_type_of(want: Array, got: Array) -> Array:
@@ -134,7 +120,7 @@ def _storable(array: Array) -> Array:
 
 
 def _read(file: Path) -> Sample:
-    sample: Sample = pickle.loads(file.read_bytes())
+    sample: Sample = records.load(file)
     return sample
 
 

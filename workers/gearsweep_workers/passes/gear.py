@@ -1,7 +1,10 @@
 """A gear, and how it relates to its source."""
 
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, fields
+
+import msgspec
+import xxhash
 
 from gearsweep_workers.ir.dtypes import InputShapes
 from gearsweep_workers.ir.graph import Model
@@ -40,23 +43,10 @@ class Narrowing:
     """How many times its own scale a channel is judged on: a sum's error follows the largest."""
 
 
-@dataclass(frozen=True)
-class Gear:
-    """What each stage takes and gives."""
+@dataclass(frozen=True, kw_only=True)
+class Relation:
+    """How a gear relates to its source: plain data, and all that verification knows of stages."""
 
-    model: Model
-    shapes: InputShapes = field(default_factory=dict)
-    """The shapes that were asked of the source's inputs."""
-    notes: list[str] = field(default_factory=list)
-    columns: Mapping[str, object] = field(default_factory=dict)
-    """What the stages so far have to put in its row."""
-
-    cause: Callable[[], str | None] | None = None
-    """For a mismatch: finds where a narrow type fails, and the mend. None if it is not to blame."""
-
-    # How it relates to its source, which is all that verification knows of the stages.
-    plain: Model | None = None
-    """The gear as it was first made, in ONNX's operators and with the source's ports."""
     batching: Batching | None = None
     changed_dims: list[str] = field(default_factory=list)
     """The other fixed dims that were changed, which put the gear beyond its source's reach."""
@@ -67,15 +57,40 @@ class Gear:
     """For each input or output that is transposed: ours = source's.transpose(perm)."""
     stored_as: Mapping[str, tuple[str, Layout]] = field(default_factory=dict)
     """For each tensor that holds another in some layout, that one's name and the layout."""
-    port_formats: Mapping[str, str] = field(default_factory=dict)
+    keeps_arithmetic: bool = True
+    """Every sum is done as the source does it, so that results should be the same to the bit."""
+    keeps_names: bool = True
+    """A name that the source has too means the same there."""
     assumed_ranks: Set[str] = frozenset()
     """The outputs whose declared rank is only the source's word."""
-    reference: Model | None = None
-    """What to check it against, where the source runs only once it is lowered for given shapes."""
     caveat: str | None = None
     """What to say beside the verdict."""
     dead_branches: Set[str] = frozenset()
     """The branches that fail if they are taken, each as `the then_branch of If 'name'`."""
+
+
+@dataclass(frozen=True)
+class Gear(Relation):
+    """What each stage takes and gives."""
+
+    model: Model
+    shapes: InputShapes = field(default_factory=dict)
+    """The shapes that were asked of the source's inputs."""
+    plain: Model | None = None
+    """The gear as it was first made, in ONNX's operators and with the source's ports."""
+    reference: Model | None = None
+    """What to check it against, where the source runs only once it is lowered for given shapes."""
+    notes: list[str] = field(default_factory=list)
+    columns: Mapping[str, object] = field(default_factory=dict)
+    """What the stages so far have to put in its row."""
+    port_formats: Mapping[str, str] = field(default_factory=dict)
+    cause: Callable[[], str | None] | None = None
+    """For a mismatch: finds where a narrow type fails, and the mend. None if it is not to blame."""
+
+    def relation_hash(self, start: str) -> str:
+        facts = [start, dict(self.shapes), *(getattr(self, each.name) for each in fields(Relation))]
+        encoded = msgspec.msgpack.encode(facts, enc_hook=_as_list, order="deterministic")
+        return xxhash.xxh3_64_hexdigest(encoded)
 
     @property
     def leeway(self) -> float:
@@ -88,3 +103,11 @@ class Gear:
     @property
     def standard(self) -> Model:
         return self.plain or self.model
+
+
+History = Sequence[tuple[str, Gear]]
+"""Each stage's name, with what it made."""
+
+
+def _as_list(array: Array) -> object:
+    return array.tolist()

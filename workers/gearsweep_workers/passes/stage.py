@@ -1,7 +1,7 @@
 """What a stage is, and what it is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,16 @@ class Stage(NamedTuple):
     apply: Callable[[Gear], Gear]
     """Returns a new gear, and leaves the one that it was given unchanged."""
     remembers: bool = False
-    """What it makes may depend on the model's earlier gears, so one process must make them all."""
+    """What it makes may depend on the model's earlier gears, which must then be made first."""
     preview: Callable[[Gear], None] | None = None
     """Is shown every gear, as the earlier stages leave it, before `apply` gets the first."""
+    is_exact: bool = False
+    """It changes no result by a bit. What any other stage changes is allowed to round otherwise."""
+
+    def applied(self, gear: Gear) -> Gear:
+        made = self.apply(gear)
+        is_same = self.is_exact or made.model is gear.model
+        return made if is_same else replace(made, keeps_arithmetic=False)
 
 
 class Inputs(NamedTuple):

@@ -7,6 +7,16 @@ from typing import Any, NamedTuple, Protocol
 from gearsweep_workers.ir.tensors import Array
 
 
+class Sample(NamedTuple):
+    """What an artifact is held to: inputs, and the source's outputs, in the gear's layouts."""
+
+    feeds: dict[str, Array]
+    outputs: dict[str, Array]
+    tolerance: float
+    doubt: str | None
+    """Why agreeing with it would prove nothing."""
+
+
 class Loaded(NamedTuple):
     run: Callable[[Mapping[str, Array]], list[Any]]
     """Takes inputs by name, and gives the outputs in the gear's order."""

@@ -1,7 +1,7 @@
 """Verifying the files of one model, and recording the verdicts in its rows."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,26 +10,29 @@ from tempfile import mkdtemp
 
 from gearsweep_workers.contract.errors import Mismatch, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
+from gearsweep_workers.contract.receipts import DataUse, Proof
 from gearsweep_workers.contract.rows import GearRow, ModelRow, Verdict
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.data_files import fetch_data, list_data
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.onnx.write import OnnxWriter
-from gearsweep_workers.passes.gear import Gear
+from gearsweep_workers.passes.gear import Gear, History
 from gearsweep_workers.passes.stage import Inputs
+from gearsweep_workers.runtimes.backend import Sample
+from gearsweep_workers.runtimes.compare import default_tolerance, flattened
+from gearsweep_workers.runtimes.ort import CannotRun, Session
 from gearsweep_workers.sources.source import GearFactory, Source
 from gearsweep_workers.verify.data import Data, Use
-from gearsweep_workers.verify.feeds import Feeds, Style, has_open_inputs
+from gearsweep_workers.verify.feeds import STYLES, Feeds, has_open_inputs
 from gearsweep_workers.verify.parts import Rigour
 from gearsweep_workers.verify.record import Record
 from gearsweep_workers.verify.reference import Expected
+from gearsweep_workers.verify.runners import in_gear_ports
 from gearsweep_workers.verify.verifier import Trial, Verifier
 
 _WEAKEST_FIRST = (Verdict.SKIPPED, Verdict.INCONCLUSIVE, Verdict.PASSED)
-
-
-Styles = dict[bool, Style | None]
-"""The inputs on which a source's outputs say something, by whether their sizes are guesses."""
+_FLOAT16_HARDWARE = 2e-2
+_NO_SOURCE = "it agrees with the gear, but the source cannot run at these shapes"
 
 
 class VerifyStage:
@@ -50,17 +53,24 @@ class VerifyStage:
         data = options.data
         given = fetch_data(list_data(data), stores.parent(data), scratch / "data") if data else ()
         self.data = Data(given, test_data, source.model, options)
-        self._records: dict[Model, Record] = {}
         self._verifiers: dict[tuple[Model | None, bool], Verifier] = {}
-        self.first_styles: Styles | None = None
-        """A gear's inputs follow from the first gear's, whichever others this process has made."""
+        self.first_styles: tuple[tuple[bool, int], ...] | None = None
+        """A gear's inputs follow from the first gear's, whichever others this process has seen."""
 
-    def take_lessons(self) -> tuple[list[Use], Styles]:
-        """Return what the gears since the last call have shown of the whole model."""
+    @property
+    def styles(self) -> tuple[tuple[bool, int], ...]:
+        """The inputs on which the source's outputs say something, by whether sizes are guesses."""
+        found = ((own, g, v.habits.telling_style) for (own, g), v in self._verifiers.items())
+        return tuple(
+            (guesses, STYLES.index(style)) for own, guesses, style in found if style and not own
+        )
+
+    def take_uses(self) -> tuple[Use, ...]:
         uses, self.data.uses = self.data.uses, []
-        verifiers = self._verifiers.items()
-        styles = {guesses: v.habits.telling_style for (own, guesses), v in verifiers if not own}
-        return uses, styles
+        return tuple(uses)
+
+    def data_notes(self, uses: Iterable[DataUse]) -> list[str]:
+        return self.data.notes(map(Use._make, uses))
 
     def inputs(self, gear: Gear, count: int) -> list[Feeds]:
         """Return up to `count` sets of inputs in the source's ports: the user's, or else seeded."""
@@ -73,9 +83,31 @@ class VerifyStage:
         """Return inputs with the source's outputs on them, or raise Unsupported."""
         return self._verifier(gear).expected(gear)
 
-    def check_gear(self, path: Path, history: Sequence[tuple[str, Gear]], row: GearRow) -> None:
-        """Check the file of the last gear in a history, which has the result of each stage."""
-        gear = history[-1][1]
+    def sample(self, path: Path, gear: Gear, row: GearRow) -> Sample:
+        """Return what to hold the gear's artifacts to, or raise Unsupported."""
+        tolerance = self._options.backend_tolerance
+        if tolerance is None:  # A narrowed gear starts from an error that was accepted.
+            own = default_tolerance(gear.standard)
+            tolerance = max(_FLOAT16_HARDWARE, own) + (row.max_error or 0)
+        if gear.changed_dims:
+            feeds = in_gear_ports(self.inputs(gear, 1)[0], gear)
+            try:
+                return Sample(feeds, flattened(Session(path).run(feeds)), tolerance, _NO_SOURCE)
+            except CannotRun as error:
+                raise Unsupported(f"ONNX Runtime cannot run the gear: {error}") from None
+        case = self.expected(gear)
+        doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
+        doubt = row.verification_reason if row.verification == Verdict.INCONCLUSIVE else doubt
+        outputs = {
+            name: x.transpose(gear.port_perms.get(name, range(x.ndim)))
+            for name, x in case.steady.items()
+        }
+        return Sample(in_gear_ports(case.feeds, gear), outputs, tolerance, doubt)
+
+    def check_gear(
+        self, path: Path, gear: Gear, row: GearRow, history: Callable[[], History]
+    ) -> tuple[str, ...]:
+        """Fill in a row's verdict, and return the digests of outputs that only amplify an error."""
         view = _as_compared(gear)
         try:
             record = self._check(path, gear.model, view)
@@ -86,18 +118,23 @@ class VerifyStage:
         except Mismatch as error:
             row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
             row.max_error = error.max_error
-            raise self._blamed(error, view, history) from None
+            raise self._blamed(error, view, history()) from None
         record.fill(row, gear.caveat)
-        if self._options.merge:
-            self._records[gear.model] = record
+        return tuple(sorted(record.amplified))
 
-    def check_merged(self, path: Path, merged: Model, made: Sequence[Gear], row: ModelRow) -> None:
+    def check_merged(
+        self,
+        path: Path,
+        merged: Model,
+        made: Sequence[Gear],
+        alone: Sequence[tuple[Verdict, Proof]],
+        row: ModelRow,
+    ) -> None:
         verdicts = []
-        for index, gear in enumerate(made):
+        for index, (gear, (verdict, proof)) in enumerate(zip(made, alone, strict=True)):
             try:
-                alone = self._records[gear.model]
-                together = self._check(path, merged, _as_compared(gear), alone)
-                verdicts += [alone.verdict, together.verdict]
+                found = Record(amplified=set(proof.amplified))
+                verdicts += [verdict, self._check(path, merged, _as_compared(gear), found).verdict]
             except Mismatch as error:
                 row.merged_verification = Verdict.MISMATCH
                 raise Mismatch(
@@ -131,7 +168,8 @@ class VerifyStage:
                 guesses_sizes=guesses_sizes,
             )
         if self.first_styles is not None and not gear.reference:
-            self._verifiers[key].habits.telling_style = self.first_styles.get(guesses_sizes)
+            style = dict(self.first_styles).get(guesses_sizes)
+            self._verifiers[key].habits.telling_style = None if style is None else STYLES[style]
         return self._verifiers[key]
 
     def _check(self, path: Path, model: Model, gear: Gear, alone: Record | None = None) -> Record:
@@ -140,24 +178,22 @@ class VerifyStage:
             written = self._factory.runnable_gear(path, model, gear, partial(self._emptied, "gear"))
         except Unsupported as error:
             return Record.skipped(str(error))
-        options = self._options
         # A GE file's tensors get their names anew when it is read back.
-        keeps_names = written.path == path and not options.passes
-        is_reordered = (
-            gear.batching or options.layout != "onnx" or options.io_layout or options.opset
-        )
-        rigour = Rigour(options.tolerance, keeps_names, keeps_names and not is_reordered)
+        keeps_names = written.path == path and gear.keeps_names
+        is_exact = keeps_names and gear.keeps_arithmetic and not gear.batching
+        rigour = Rigour(self._options.tolerance, keeps_names, is_exact)
         return verifier.check(Trial(written, gear, rigour, alone))
 
-    def _blamed(self, error: Mismatch, gear: Gear, history: Sequence[tuple[str, Gear]]) -> Mismatch:
+    def _blamed(self, error: Mismatch, gear: Gear, history: History) -> Mismatch:
         with suppress(Unsupported):  # The search for a cause runs other forms, which may not run.
-            if cause := gear.narrowing and gear.cause and gear.cause():
+            search = history[-1][1].cause
+            if cause := gear.narrowing and search and search():
                 stage = next(name for name, each in history if each.narrowing)
                 return Mismatch(f"after the {stage} stage, {error}; {cause}", stage=stage)
         stage = self._first_wrong_stage(history)
         return Mismatch(f"after the {stage} stage, {error}", stage=stage)
 
-    def _first_wrong_stage(self, history: Sequence[tuple[str, Gear]]) -> str:
+    def _first_wrong_stage(self, history: History) -> str:
         """Check what each stage that changed the model left, but the last, which is wrong."""
         changes: dict[Model, tuple[str, Gear]] = {}
         for stage, gear in history:

@@ -72,7 +72,7 @@ def test_a_sound_gear_is_loaded_to_be_tried_then_rounded_and_as_it_is(
     text = "g (float[N, 4, 8, 8] x) => (float[N, 4, 6, 6] y) { c = Conv(x, w) y = Relu(c) }"
     gears = [{"x": [size, 4, 8, 8]} for size in (1, 2, 3)]
     model = parse(text, w=(4, 4, 3, 3))
-    convert(model, tmp_path, *gears, precision="fp16", layout=layout).assert_passed()
+    convert(model, tmp_path, *gears, precision="fp16", layout=layout, apart=False).assert_passed()
     assert len(loads) == 1 + 3 * len(gears)
 
 

@@ -81,7 +81,9 @@ def stages(bench: Workbench) -> list[Stage]:
             port_formats=laid.port_formats,
         )
 
-    return [Stage("layout", laid_out)]
+    # With no target, Transposes are only moved and cancelled.
+    is_exact = bench.options.layout == "onnx" and not bench.options.io_layout
+    return [Stage("layout", laid_out, is_exact=is_exact)]
 
 
 def apply_layout(model: Model, target: Target, io_layout: PortLayouts) -> LayoutResult:

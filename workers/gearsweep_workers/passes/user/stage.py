@@ -34,7 +34,7 @@ class _Passes:
         self._weights: dict[object, Tensor] = {}
 
     def stage(self, name: str) -> Stage:
-        return Stage(name, lambda g: replace(g, model=self._applied(name, g)), remembers=True)
+        return Stage(name, lambda g: replace(g, model=self._applied(name, g), keeps_names=False))
 
     def _applied(self, name: str, gear: Gear) -> Model:
         if GE_DOMAIN in gear.model.opsets:
