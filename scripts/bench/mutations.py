@@ -23,7 +23,7 @@ from gearsweep_workers.ir.edits import recast
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Array, Tensor
 from gearsweep_workers.ops.operators import family
-from gearsweep_workers.passes.stage import Workbench
+from gearsweep_workers.passes.stage import StageContext
 from gearsweep_workers.runtimes.compare import compare, flattened
 from gearsweep_workers.sources.opening import open_source
 from gearsweep_workers.sources.source import GearFactory
@@ -156,8 +156,8 @@ def mutate(path: Path, options: ModelOptions, scratch: Path) -> Iterator[Outcome
     assert isinstance(factory, GearFactory)
     verify = VerifyStage(source, factory, options, scratch / "verify", 1, ())
     gear = factory.asked()[0]
-    bench = Workbench(options, scratch, operator.call, verify.inputs_and_source)
-    for stage in gear_stages(factory, bench):
+    context = StageContext(options, scratch, operator.call, verify.inputs_and_source)
+    for stage in gear_stages(factory, context):
         gear = stage.applied(gear)
     writer = source.writer(scratch, options)
 

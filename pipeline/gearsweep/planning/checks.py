@@ -10,14 +10,14 @@ from gearsweep.planning.config import Config
 from gearsweep.planning.request import SweepRequest, matches_any, unmatched
 from gearsweep.planning.traffic import check_columns
 from gearsweep_workers.contract.errors import InvalidGear
-from gearsweep_workers.contract.job import Glimpse, Job
+from gearsweep_workers.contract.job import Job, ModelInfo
 from gearsweep_workers.contract.settings import Layer
 from gearsweep_workers.contract.traffic import Traffic
 from gearsweep_workers.convert.checks import check_dim_names
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.names import is_packed
 
-Look = Callable[[Sequence[Job]], Iterable[tuple[Job, list[Glimpse]]]]
+Look = Callable[[Sequence[Job]], Iterable[tuple[Job, list[ModelInfo]]]]
 """Has the workers read these files."""
 
 _BATCH_GROWTH = 4
@@ -82,7 +82,7 @@ def _find_dims(
     unread: dict[str, list[Job]] = defaultdict(list)
     found: dict[str, set[str]] = defaultdict(set)
 
-    def learn(job: Job, models: Iterable[Glimpse]) -> None:
+    def learn(job: Job, models: Iterable[ModelInfo]) -> None:
         for name, names in _dim_names(job, models):
             for asked in asked_by(vars(job.settings_of(name).options)):
                 found[asked].update(names)
@@ -136,7 +136,7 @@ def check_names(request: SweepRequest, jobs: Sequence[Job], look: Look) -> None:
         )
 
 
-def _dim_names(job: Job, models: Iterable[Glimpse]) -> Iterator[tuple[str, list[str]]]:
+def _dim_names(job: Job, models: Iterable[ModelInfo]) -> Iterator[tuple[str, list[str]]]:
     """A model that cannot be read just now is taken to be as it last was."""
     for model in models:
         if model.dim_names is not None:
@@ -147,7 +147,7 @@ def _dim_names(job: Job, models: Iterable[Glimpse]) -> Iterator[tuple[str, list[
                     yield name, old.dim_names
 
 
-def _remembered(job: Job) -> list[Glimpse] | None:
+def _remembered(job: Job) -> list[ModelInfo] | None:
     """Return what the folder knows of a file's models, if it has not changed since."""
     own = job.previous.get(job.name)
     names = job.members or ([job.name] if not own or own.members is None else own.members)
@@ -160,5 +160,5 @@ def _remembered(job: Job) -> list[Glimpse] | None:
         is_known = old.members is not None or old.builds[0].key
         if not is_known or (old.source, old.stamp) != (job.source, job.stamp):
             return None
-        models.append(Glimpse(name, dim_names=old.dim_names))
+        models.append(ModelInfo(name, dim_names=old.dim_names))
     return models[1:]

@@ -14,7 +14,7 @@ from gearsweep.scheduling.cluster import Cluster, is_local
 from gearsweep.scheduling.engine import Engine
 from gearsweep.scheduling.local_pool import LocalPool
 from gearsweep_workers.contract.errors import ModelError
-from gearsweep_workers.contract.job import Glimpse, Job, JobContext, Needs, Report
+from gearsweep_workers.contract.job import Job, JobContext, ModelInfo, Needs, Report
 from gearsweep_workers.files.scratch import remove_node_folder
 from gearsweep_workers.jobs import compiler, flow, machine, steps
 from gearsweep_workers.jobs.tasks import Task
@@ -67,11 +67,11 @@ class Scheduler:
             except ModelError as error:
                 raise UsageError(str(error)) from None
 
-    def look(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, list[Glimpse]]]:
+    def look(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, list[ModelInfo]]]:
         for job, result in self._map(
             Task(job, Worker.look, answers_for_model=False) for job in jobs
         ):
-            yield job, [Glimpse(job.name)] if isinstance(result, ModelError) else result
+            yield job, [ModelInfo(job.name)] if isinstance(result, ModelError) else result
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Report]:
         for job, result in self._map(Task(job, flow.begin) for job in jobs):

@@ -26,8 +26,8 @@ def network():
 
 
 def add_stage(monkeypatch, stage):
-    def listed(factory, bench):
-        first, *rest = stages.gear_stages(factory, bench)
+    def listed(factory, context):
+        first, *rest = stages.gear_stages(factory, context)
         return [first, stage, *rest]
 
     monkeypatch.setattr(making, "gear_stages", listed)

@@ -181,7 +181,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class ModelInfo:
     """What reading a model tells, without converting it."""
 
     name: str

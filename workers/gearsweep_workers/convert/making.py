@@ -93,7 +93,7 @@ def _make_gears(model: OpenModel, takes_samples: bool) -> None:
 
 
 def _stages(model: OpenModel) -> list[Stage]:
-    stages, asked = gear_stages(model.factory, model.bench()), model.factory.asked()
+    stages, asked = gear_stages(model.factory, model.context()), model.factory.asked()
     for at, stage in enumerate(stages if len(asked) > 1 else ()):
         if stage.preview:
             for gear in asked:

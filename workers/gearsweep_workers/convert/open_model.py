@@ -20,7 +20,7 @@ from gearsweep_workers.ir.graph import GE_DOMAIN, Model
 from gearsweep_workers.onnx.check import structural_fault
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.precision.keep_dtype import KeepDtypeFile, with_added_nodes_labelled
-from gearsweep_workers.passes.stage import Inputs, Workbench
+from gearsweep_workers.passes.stage import Inputs, StageContext
 from gearsweep_workers.sources.opening import open_source
 from gearsweep_workers.sources.source import GearFactory, GearWriter, Source, StoredGears
 
@@ -89,10 +89,10 @@ class OpenModel:
         where = self.site.scratch, self.site.threads, self.member.test_data
         return VerifyStage(self.source, self.factory, self.draft.options, *where)
 
-    def bench(self) -> Workbench:
+    def context(self) -> StageContext:
         """It refers to this object, so to keep it here would form a cycle."""
         site, options = self.site, self.draft.options
-        return Workbench(options, site.scratch, site.call_apart, self._inputs, site.pass_folders)
+        return StageContext(options, site.scratch, site.call_apart, self._inputs, site.pass_folders)
 
     def _inputs(self, gear: Gear, count: int) -> Inputs:
         return self.verifier.inputs_and_source(gear, count)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gearsweep_workers.contract.errors import BadInput
 from gearsweep_workers.contract.faults import DownloadFailed, Unreachable, is_disk_full
-from gearsweep_workers.contract.job import Glimpse, Job, Unpacked
+from gearsweep_workers.contract.job import Job, ModelInfo, Unpacked
 from gearsweep_workers.contract.receipts import Build
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.data_files import fetch_data, hash_data
@@ -91,12 +91,12 @@ def _reaching(source: str) -> Iterator[None]:
         raise DownloadFailed(f"{source} could not be fetched: {error}") from None
 
 
-def glimpse(member: Member) -> Glimpse:
+def model_info(member: Member) -> ModelInfo:
     side_files, names = member.side_files(), None
     with suppress(Exception):
         model = open_source(member.path, side_files).model
         names = dim_names({name: model.type(name) for name in model.graph.inputs})
-    return Glimpse(member.name, content_hash(own_hash(member), side_files), names)
+    return ModelInfo(member.name, content_hash(own_hash(member), side_files), names)
 
 
 def made_of(job: Job, member: Member, builds: Sequence[Build]) -> Iterator[Build]:

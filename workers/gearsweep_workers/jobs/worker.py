@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from gearsweep_workers.contract.errors import ModelError
 from gearsweep_workers.contract.faults import Fault, Unreachable, as_model_error
-from gearsweep_workers.contract.job import Glimpse, Job, JobContext, Report
+from gearsweep_workers.contract.job import Job, JobContext, ModelInfo, Report
 from gearsweep_workers.contract.receipts import Build, Receipt
 from gearsweep_workers.contract.rows import ModelResult, ModelRow
 from gearsweep_workers.files.members import Member
@@ -24,7 +24,7 @@ from gearsweep_workers.jobs.workspace import Workspace
 T = TypeVar("T")
 
 _BACKOFF_SECONDS = 0.2
-_GLIMPSE_SECONDS = 30
+_INFO_SECONDS = 30
 
 
 class Caller(Protocol):
@@ -92,7 +92,7 @@ class Worker:
         context = replace(self.context, threads=threads)
         return steps.Place(job, context, self.name, self.workspace(job))
 
-    def look(self, job: Job) -> list[Glimpse]:
+    def look(self, job: Job) -> list[ModelInfo]:
         """Read a file's models, and write nothing."""
         with scratch_folder() as scratch:
             where = job.name, job.source, scratch, self.context.threads
@@ -101,14 +101,14 @@ class Worker:
             else:
                 contents = {job.name: self.call(job, fetching.bring, job, scratch)}
             names, timeout = job.members or contents, job.settings.timeout
-            return [self._glimpse(name, contents.get(name), timeout) for name in names]
+            return [self._info(name, contents.get(name), timeout) for name in names]
 
     def fail(self, job: Job, error: ModelError, started: float, *, may_read: bool = True) -> Report:
         """Record a failure. Outputs are set aside, unless the source was merely not to be had."""
-        model = Glimpse(job.name)
+        model = ModelInfo(job.name)
         if may_read and not (job.is_packed or isinstance(error, Unreachable)):
             with suppress(Exception), scratch_folder() as scratch:
-                model = self._glimpse(job.name, self.call(job, fetching.bring, job, scratch))
+                model = self._info(job.name, self.call(job, fetching.bring, job, scratch))
         row = ModelRow(model=job.name, content_hash=model.content_hash)
         row.fail(error.kind, str(error))
         row.source_bytes = job.size or None
@@ -137,8 +137,8 @@ class Worker:
         row.settings, row.settings_hash = job.settings.text, job.settings.hash
         row.worker, row.started, row.seconds = self.name, started, time.time() - started
 
-    def _glimpse(self, name: str, member: object, timeout: float = _GLIMPSE_SECONDS) -> Glimpse:
+    def _info(self, name: str, member: object, timeout: float = _INFO_SECONDS) -> ModelInfo:
         if isinstance(member, Member):
             with suppress(Exception):
-                return self.caller.call(fetching.glimpse, member, timeout=timeout)
-        return Glimpse(name)
+                return self.caller.call(fetching.model_info, member, timeout=timeout)
+        return ModelInfo(name)

@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workbench:
+class StageContext:
     """What the stages of one model have to work with."""
 
     options: ModelOptions

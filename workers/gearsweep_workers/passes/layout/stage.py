@@ -33,7 +33,7 @@ from gearsweep_workers.passes.layout.origins import Origins
 from gearsweep_workers.passes.layout.reshapes import follow_neighbours, split_reshapes
 from gearsweep_workers.passes.layout.rules import LayoutPlan
 from gearsweep_workers.passes.layout.target import Target, load_target
-from gearsweep_workers.passes.stage import Stage, Workbench
+from gearsweep_workers.passes.stage import Stage, StageContext
 from gearsweep_workers.request.names import keys_by_name, named_by
 
 PortLayouts = str | Mapping[str, str] | None
@@ -62,12 +62,12 @@ class LayoutResult:
     stored_as: dict[str, tuple[str, Layout]] = field(default_factory=dict)
 
 
-def stages(bench: Workbench) -> list[Stage]:
-    target = load_target(bench.options.layout)
+def stages(context: StageContext) -> list[Stage]:
+    target = load_target(context.options.layout)
 
     @lru_cache(maxsize=1)  # The precision stage looks ahead, and verification reuses its run.
     def result(model: Model) -> LayoutResult:
-        return apply_layout(model, target, bench.options.io_layout)
+        return apply_layout(model, target, context.options.io_layout)
 
     def laid_out(gear: Gear) -> Gear:
         laid = result(gear.model)
@@ -82,7 +82,7 @@ def stages(bench: Workbench) -> list[Stage]:
         )
 
     # With no target, Transposes are only moved and cancelled.
-    is_exact = bench.options.layout == "onnx" and not bench.options.io_layout
+    is_exact = context.options.layout == "onnx" and not context.options.io_layout
     return [Stage("layout", laid_out, is_exact=is_exact)]
 
 

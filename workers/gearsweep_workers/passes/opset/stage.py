@@ -5,12 +5,12 @@ from dataclasses import replace
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import GE_DOMAIN
 from gearsweep_workers.passes.gear import Gear
-from gearsweep_workers.passes.stage import Stage, Workbench
+from gearsweep_workers.passes.stage import Stage, StageContext
 from gearsweep_workers.specialise.specialiser import Memo
 
 
-def stages(bench: Workbench) -> list[Stage]:
-    if (opset := bench.options.opset) is None:
+def stages(context: StageContext) -> list[Stage]:
+    if (opset := context.options.opset) is None:
         return []
     # Loaded here because most sweeps keep their opsets.
     from gearsweep_workers.passes.opset.changes import DOWN, UP
@@ -26,7 +26,7 @@ def stages(bench: Workbench) -> list[Stage]:
         own = gear.model.opsets[""]
         if own == opset:
             return gear
-        if bench.options.verify and not runtime_knows(opset):
+        if context.options.verify and not runtime_knows(opset):
             raise Unsupported(
                 f"ONNX Runtime cannot run opset {opset} yet, so the gear could not be verified: "
                 "ask for an earlier opset, or add --no-verify"

@@ -14,7 +14,7 @@ from gearsweep_workers.ir.tensors import Array, is_float
 from gearsweep_workers.ops.flops import flops, known_flops
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.precision.practice import POSITIONS, practical_ranges
-from gearsweep_workers.passes.stage import Workbench
+from gearsweep_workers.passes.stage import StageContext
 from gearsweep_workers.runtimes.compare import Outputs
 
 Feeds = dict[str, Array]
@@ -49,22 +49,22 @@ class GearInputs:
     def __init__(
         self,
         gear: Gear,
-        bench: Workbench,
+        context: StageContext,
         borrowed: Sequence[Feeds] = (),
         *,
         stretches: bool = True,
     ) -> None:
         """What is `borrowed` is data that was given for other gears. The cause of a mismatch is
         sought on verification's inputs, which are not stretched."""
-        self._model, self._values, self._borrowed = gear.standard, bench.options.values, borrowed
+        self._model, self._values, self._borrowed = gear.standard, context.options.values, borrowed
         self._affordable = _affordable_runs(self._model)
         has_branches = any(node.op == "If" for node in self._model.graph.walk())
         least = _SETS_FOR_BRANCHES if has_branches else 1
         self._count = max(min(self._affordable, _MOST_SEEDED_SETS), least)
-        most = _MOST_DATA_SETS if bench.options.data else self._count
-        given = bench.inputs(gear, _MOST_STEERED_SETS if has_branches else most)
+        most = _MOST_DATA_SETS if context.options.data else self._count
+        given = context.inputs(gear, _MOST_STEERED_SETS if has_branches else most)
         self.given = given._replace(sets=given.sets[: max(given.verified, self._count)])
-        self._is_guessed = not (bench.options.data and self.given.is_data)
+        self._is_guessed = not (context.options.data and self.given.is_data)
         self._may_stretch = stretches
         self._seeds = count(_FIRST_SPARE_SEED)
         self._stretches: list[list[TriedRange]] = []

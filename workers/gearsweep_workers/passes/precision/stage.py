@@ -24,7 +24,7 @@ from gearsweep_workers.passes.precision.rewrite import retyped
 from gearsweep_workers.passes.precision.rounding import widened
 from gearsweep_workers.passes.precision.runner import Runner
 from gearsweep_workers.passes.precision.search import Outcome, Plan, Search, planned
-from gearsweep_workers.passes.stage import Stage, Workbench
+from gearsweep_workers.passes.stage import Stage, StageContext
 from gearsweep_workers.request.precision import Rule, precision_request
 from gearsweep_workers.runtimes.compare import TYPE_TOLERANCES, default_tolerance
 
@@ -32,8 +32,8 @@ _MOST_LISTED = 8
 _MOST_BORROWED = 4
 
 
-def stages(bench: Workbench) -> list[Stage]:
-    precision, options = _Precision(bench), bench.options
+def stages(context: StageContext) -> list[Stage]:
+    precision, options = _Precision(context), context.options
     preview = precision.preview if options.precision and options.data else None
     return [Stage("precision", precision.apply, remembers=True, preview=preview)]
 
@@ -49,10 +49,10 @@ class _Start(NamedTuple):
 class _Precision:
     """Narrows the gears of one model."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._request = precision_request(bench.options)
-        self._runner = Runner(bench.scratch / "precision")
+    def __init__(self, context: StageContext) -> None:
+        self._context = context
+        self._request = precision_request(context.options)
+        self._runner = Runner(context.scratch / "precision")
         self._learnt: dict[str, str] = {}
         """What earlier gears had to keep. Gears mostly need the same, and can share weights."""
         self._loudest: list[Feeds] = []
@@ -60,7 +60,7 @@ class _Precision:
 
     def preview(self, gear: Gear) -> None:
         """Learn what the user's data shows of a gear, so that it holds for those before it too."""
-        if (inputs := GearInputs(gear, self._bench)).given.is_data:
+        if (inputs := GearInputs(gear, self._context)).given.is_data:
             self._loudest = nlargest(_MOST_BORROWED, self._loudest + inputs.given.sets, loudness)
             self._search(gear, self._start(gear), inputs, "on the data")
 
@@ -82,7 +82,7 @@ class _Precision:
         network, kept, ports = start = self._start(gear)
         measured: dict[str, object] = {}
         if request.rule is Rule.MEASURED:
-            inputs = GearInputs(gear, self._bench, self._loudest)
+            inputs = GearInputs(gear, self._context, self._loudest)
             plan, error, _ = self._search(gear, start, inputs)
             measured = {"precision_error": error, "precision_ranges": inputs.tried}
             cause = partial(self._cause_in_source, gear)
@@ -121,7 +121,7 @@ class _Precision:
         return replace(gear, model=model, narrowing=narrowing, cause=cause)
 
     def _tolerance(self, gear: Gear, dtype: int) -> float:
-        chosen = self._bench.options.tolerance
+        chosen = self._context.options.tolerance
         own = default_tolerance(gear.standard)
         return max(own, TYPE_TOLERANCES[dtype]) if chosen is None else chosen
 
@@ -158,7 +158,7 @@ class _Precision:
     def _cause_in_rule(
         self, gear: Gear, network: Network, plan: Plan, ports: Mapping[Slot, int]
     ) -> str | None:
-        inputs = GearInputs(gear, self._bench, stretches=False)
+        inputs = GearInputs(gear, self._context, stretches=False)
         measured, narrow = (
             self._measure(gear, network, inputs),
             network.dialect.runnable(plan.model),
@@ -179,7 +179,7 @@ class _Precision:
         wide = widened(narrow)
         network = Network(wide, OnnxDialect(wide, dtype), dtype)
         units = {u for u in network.units if narrow.type(u.slots[0].value).dtype in HALVES}
-        measured = self._measure(gear, network, GearInputs(gear, self._bench, stretches=False))
+        measured = self._measure(gear, network, GearInputs(gear, self._context, stretches=False))
         cause = find_cause(network, measured, Runnable(narrow, str), units)
         return cause and f"{cause}: export the model in float32, and use --precision"
 

@@ -16,20 +16,20 @@ from gearsweep_workers.onnx.read import read_model
 from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.ops.operators import schema
 from gearsweep_workers.passes.gear import Gear
-from gearsweep_workers.passes.stage import Stage, Workbench
+from gearsweep_workers.passes.stage import Stage, StageContext
 from gearsweep_workers.passes.user import call
 from gearsweep_workers.specialise.retype import inferred_types
 
 
-def stages(bench: Workbench) -> list[Stage]:
-    passes = _Passes(bench)
-    return [passes.stage(name) for name in bench.options.passes]
+def stages(context: StageContext) -> list[Stage]:
+    passes = _Passes(context)
+    return [passes.stage(name) for name in context.options.passes]
 
 
 class _Passes:
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._folder = bench.scratch / "passes"
+    def __init__(self, context: StageContext) -> None:
+        self._context = context
+        self._folder = context.scratch / "passes"
         self._writer = OnnxWriter(self._folder)
         self._weights: dict[object, Tensor] = {}
 
@@ -43,12 +43,12 @@ class _Passes:
         given = self._writer.write(gear.model, "given")
         with TemporaryDirectory(dir=self._folder) as folder:
             path = Path(folder, "result.onnx")
-            self._bench.call_apart(call.apply, name, self._bench.pass_folders, given, path)
+            self._context.call_apart(call.apply, name, self._context.pass_folders, given, path)
             try:
                 if fault := structural_fault(path, holds_weights=False):
                     raise BadInput(fault)
                 model = read_model(parse_file(path), TensorReader(path, SideFiles(path.parent)))
-                if opset := self._bench.options.opset:
+                if opset := self._context.options.opset:
                     _hold_to(opset, gear.model, model)
                 return _typed(_with_ports_of(gear.model, self._with_weights_kept(model)), gear)
             except (BadInput, InvalidGear) as error:
