@@ -1,4 +1,4 @@
-"""The quick part of `scripts/context mutations`."""
+"""The quick part of `scripts/bench mutations`."""
 
 import runpy
 from pathlib import Path
@@ -10,7 +10,7 @@ import pytest
 from gearsweep_workers.contract.options import ModelOptions
 from support.graphs import parse
 
-BENCH = runpy.run_path(Path(__file__).parents[3] / "scripts/context/mutations.py")
+BENCH = runpy.run_path(Path(__file__).parents[3] / "scripts/bench/mutations.py")
 BODY = """a = Conv(x, w)  b = Tanh(a)  c = Sub(b, x)  d = Mul(c, faint)  e = Add(x, d)
     f = Conv(e, v)  g = Softmax<axis = 1>(f)  h = Add(g, faint)"""
 ENDINGS = {
