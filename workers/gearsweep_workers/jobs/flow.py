@@ -24,7 +24,7 @@ from gearsweep_workers.jobs.output import published_rows
 from gearsweep_workers.jobs.publishing import ModelFolder
 from gearsweep_workers.jobs.tasks import Fork, Task
 from gearsweep_workers.jobs.worker import Worker
-from gearsweep_workers.jobs.workspace import FILES, Workspace
+from gearsweep_workers.jobs.workspace import Workspace
 
 
 def begin(worker: Worker, job: Job, results: object = ()) -> Report | Fork:
@@ -141,7 +141,7 @@ def _publish(
     worker: Worker, job: Job, results: list[Artifact | ModelError], draft: Draft
 ) -> Report | Fork:
     space, latest, row = worker.workspace(job), worker.latest(job), draft.result.model
-    staged = f"{space.location}/{FILES}" if draft.is_shared else str(space.files)
+    staged = space.shared_files if draft.is_shared else str(space.files)
     top = latest.builds[0] if latest and latest.is_recorded and latest.builds else None
     kept = draft.kept_verdicts, sum(bool(each.identity) for each in draft.artifacts)
     draft = artifacts.with_results(draft, results, staged)

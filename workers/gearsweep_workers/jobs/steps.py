@@ -170,12 +170,12 @@ def _shared(space: Workspace, draft: Draft) -> Draft:
 def stage_kept(space: Workspace, planned: Sequence[Artifact]) -> None:
     for artifact in (each for each in planned if each.is_done):
         for path, location in artifact.kept_from.items():
-            stores.remove(staged := f"{space.location}/{FILES}/{path}")  # Of an earlier try.
+            stores.remove(staged := f"{space.shared_files}/{path}")  # Of an earlier try.
             stores.duplicate(location, staged)
 
 
 def stage_artifact(space: Workspace, made: Path, place: str) -> list[OutputFile]:
-    files, staged = staged_files(made), f"{space.location}/{FILES}"
+    files, staged = staged_files(made), space.shared_files
     stores.remove_tree(f"{staged}/{place}")  # What a lost try had left.
     whole = filter(lambda path: (made / path).exists(), (place, f"{place}.log"))
     for path in [file.path for file in files] if stores.is_remote(staged) else list(whole):

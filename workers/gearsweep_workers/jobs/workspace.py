@@ -23,7 +23,10 @@ class Workspace:
         self.location = f"{output.staging}/{name}"
         self._is_remote = output.is_remote
         self.folder = node_folder(token) / name if output.is_remote else Path(self.location)
-        self.files, self.records = self.folder / FILES, self.folder / RECORDS
+        self.records = self.folder / RECORDS
+        # On a disk it stands apart, since the whole of it becomes the model's folder.
+        self.files = self.folder / FILES if output.is_remote else Path(f"{self.location}.{FILES}")
+        self.shared_files = f"{self.location}/{FILES}" if output.is_remote else str(self.files)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -69,7 +72,8 @@ class Workspace:
     def remove(self, *, is_shared: bool = True) -> None:
         if self._is_remote and is_shared:
             stores.remove_tree(self.location)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for folder in (self.files, self.folder):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _note_copy(self) -> None:
         """A node that takes on a copy drops those of the models that are done."""
