@@ -125,9 +125,9 @@ def _make_gear(model: OpenModel, asked: Gear, stages: Sequence[Stage], row: Gear
 
     with model.log.stage("write", row.gear, gear.model):
         model.draft.result.ops += measure(gear.model, row, gear.port_formats)
-        if cure := model.factory.source.cure(first) if row.dynamic_tensors else None:
-            row.notes = [*row.notes, cure]
-        check_static(row, model.draft.options.require, cure)
+        if advice := model.factory.source.cut_advice(first) if row.dynamic_tensors else None:
+            row.notes = [*row.notes, advice]
+        check_static(row, model.draft.options.require, advice)
         row.flops = flops(gear.standard)
         path = model.write(gear.model, stem)
     row.verification_reason = "turned off"

@@ -12,7 +12,7 @@ from gearsweep_workers.ge.descriptors import Descriptor
 from gearsweep_workers.ge.records import all_producers, op_record, producers
 from gearsweep_workers.ge_lowering import storage
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
-from gearsweep_workers.ge_lowering.stand_ins import StandIns, constant_names
+from gearsweep_workers.ge_lowering.seeded_weights import SeededWeights, constant_names
 from gearsweep_workers.ge_lowering.table import (
     OPERATORS,
     check_declaration,
@@ -32,7 +32,7 @@ OPSET = 20
 _OPSET_WITH_BFLOAT16 = 22
 
 
-def lowerable(model: Model, stand_ins: StandIns | None = None) -> Model:
+def lowerable(model: Model, seeded_weights: SeededWeights | None = None) -> Model:
     """Return a GE model as a lowering's source: with its constants in their origin formats."""
     ports = all_producers(model.graph)
     names, constants = constant_names(model), {}
@@ -44,8 +44,8 @@ def lowerable(model: Model, stand_ins: StandIns | None = None) -> Model:
             tensor = storage.unpacked(tensor, model.type(value), port)
         except Unsupported as error:
             raise Unsupported(f"constant {names[value]!r} cannot be read: {error}") from None
-        if tensor.data is None and stand_ins:
-            tensor = stand_ins.find(names[value], tensor.type) or tensor
+        if tensor.data is None and seeded_weights:
+            tensor = seeded_weights.find(names[value], tensor.type) or tensor
         constants[value] = tensor
     has_bfloat16 = any(known.dtype == DType.BFLOAT16 for known in model.types.values())
     opset = _OPSET_WITH_BFLOAT16 if has_bfloat16 else OPSET

@@ -119,8 +119,8 @@ class _GeFactory(GearFactory):
         kind: Emit,
     ) -> None:
         self.model, self.plan, self.source = model, plan, source
-        self._stand_ins = source.maker.stand_ins
-        if count := len(self._stand_ins):
+        self._seeded_weights = source.maker.seeded_weights
+        if count := len(self._seeded_weights):
             plan.notes.append(f"the file leaves out {count} weights, and so do its gears")
         self._merge = merge_gears if kind == "onnx" else merge
         self._kind = kind
@@ -146,7 +146,7 @@ class _GeFactory(GearFactory):
                 read_back = _opened(
                     path, "om" if self._kind == "om-compressed" else self._kind
                 ).model
-                self._written = model, WrittenFile(read_back, self._stand_ins)
+                self._written = model, WrittenFile(read_back, self._seeded_weights)
             lowered = self._written[1].lowered(gear)
         except ModelError as error:
             if self._is_lossy and not isinstance(error, InvalidGear):

@@ -5,7 +5,7 @@ from gearsweep_workers.ge.records import all_ops, op_record
 from gearsweep_workers.ge.stored_gears import SHAPE_INPUT, read_gears
 from gearsweep_workers.ge_lowering import storage
 from gearsweep_workers.ge_lowering.lowering import Lowering, check_runnable, lowerable
-from gearsweep_workers.ge_lowering.stand_ins import StandIns
+from gearsweep_workers.ge_lowering.seeded_weights import SeededWeights
 from gearsweep_workers.ir.dtypes import DType, Shape, Type
 from gearsweep_workers.ir.graph import Graph, Model
 from gearsweep_workers.ir.tensors import Tensor
@@ -17,12 +17,12 @@ from gearsweep_workers.specialise.specialiser import Memo
 class WrittenFile:
     """A gear's file, or a merged one. Its faults are raised as InvalidGear."""
 
-    def __init__(self, model: Model, stand_ins: StandIns) -> None:
+    def __init__(self, model: Model, seeded_weights: SeededWeights) -> None:
         for fault in storage.disagreements(model):
             raise InvalidGear(fault)
         picks_by_dataset = any(node.op == "GetDynamicDims" for node in model.graph.nodes)
         dataset = open_dataset(model) if picks_by_dataset else None
-        self._source = lowerable(dataset.model if dataset else model, stand_ins)
+        self._source = lowerable(dataset.model if dataset else model, seeded_weights)
         self._memo = Memo.of(self._source)
         self._gears = read_gears(model)
 

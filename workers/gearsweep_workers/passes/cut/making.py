@@ -1,4 +1,4 @@
-"""Making gears with their pins, and saying which cut would cure one that goes wrong in its tail."""
+"""Making gears with their pins, and saying which cut would mend one that goes wrong in its tail."""
 
 import shlex
 from collections.abc import Callable, Collection
@@ -39,8 +39,8 @@ class CutSource(Generic[_Maker]):
         try:
             made = self._pinned(gear)[1].make(gear.shapes)
         except ModelError as error:
-            if cure := self._cure(gear, _blamed(error)):
-                error.args = (f"{error}. Or {cure}",)
+            if advice := self._advice(gear, _blamed(error)):
+                error.args = (f"{error}. Or {advice}",)
             raise
         for name in made.model.graph.outputs if self._options.out_nodes else ():
             if (found := made.standard.type(name)).shape is None and not found.composite:
@@ -53,14 +53,14 @@ class CutSource(Generic[_Maker]):
             made = replace(made, model=without_unread_inputs(made.model))
         return replace(made, shapes=gear.shapes, pinned=gear.pinned, plain=made.standard)
 
-    def cure(self, made: Gear) -> str | None:
+    def cut_advice(self, made: Gear) -> str | None:
         """Say which cut would make a gear static, if only its tail is not."""
         graph = made.model.graph
         if not all(made.model.type(name).is_static for name in graph.inputs):
             return None
-        return self._cure(made, _dynamic(made.model))
+        return self._advice(made, _dynamic(made.model))
 
-    def _cure(self, gear: Gear, faults: Collection[str]) -> str | None:
+    def _advice(self, gear: Gear, faults: Collection[str]) -> str | None:
         """Cut further back until the gear can be made and is static."""
         model = self._pinned(gear)[0]
         faulty: set[Node] = set()

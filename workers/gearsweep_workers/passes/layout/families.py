@@ -11,7 +11,7 @@ from gearsweep_workers.ir.dtypes import UNKNOWN, Shape
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.packing.recipes import Dims, is_solid
-from gearsweep_workers.passes.layout.rules import Aligned, LayoutRule, Padding, Regrouped, Restate
+from gearsweep_workers.passes.layout.rules import Aligned, LayoutRule, PadValues, Regrouped, Restate
 
 
 class Unknown(Exception):
@@ -69,7 +69,9 @@ class NodeFacts:
 Row = Callable[[NodeFacts], LayoutRule | None]
 
 
-def elementwise(facts: NodeFacts, padding: Padding, inputs: Sequence[int] | None = None) -> Aligned:
+def elementwise(
+    facts: NodeFacts, padding: PadValues, inputs: Sequence[int] | None = None
+) -> Aligned:
     """Operands broadcast against each other. One with a single element needs no layout."""
     shapes = facts.shapes
     if inputs is not None:
@@ -79,7 +81,7 @@ def elementwise(facts: NodeFacts, padding: Padding, inputs: Sequence[int] | None
 
 @lru_cache(maxsize=1024)  # Most operators are of this family, and their shapes repeat.
 def _elementwise(
-    frame: Shape, ports: tuple[tuple[int, Shape | None], ...], padding: Padding
+    frame: Shape, ports: tuple[tuple[int, Shape | None], ...], padding: PadValues
 ) -> Aligned:
     shapes = {}
     for port, shape in ports:
@@ -92,22 +94,22 @@ def _elementwise(
 
 def scaling(facts: NodeFacts) -> Aligned:
     """Zero in gives zero out."""
-    return elementwise(facts, Padding.ZERO)
+    return elementwise(facts, PadValues.ZERO)
 
 
 def shifting(facts: NodeFacts) -> Aligned:
     """Zeros in give zero out, but an operand that is broadcast reaches the padding too."""
     is_whole = len(set(facts.shapes.values())) == 1
-    return elementwise(facts, Padding.ZERO if is_whole else Padding.FINITE)
+    return elementwise(facts, PadValues.ZERO if is_whole else PadValues.FINITE)
 
 
 def bounded(facts: NodeFacts) -> Aligned:
-    return elementwise(facts, Padding.FINITE)
+    return elementwise(facts, PadValues.FINITE)
 
 
 def unbounded(facts: NodeFacts) -> Aligned:
     """Padding might become infinite or NaN, or be divided by."""
-    return elementwise(facts, Padding.UNSAFE)
+    return elementwise(facts, PadValues.UNSAFE)
 
 
 def by_scalar(is_safe: Callable[[Any], bool]) -> Row:
@@ -129,7 +131,7 @@ def along(
     facts: NodeFacts,
     axes: Sequence[int],
     restate: Restate | None = None,
-    padding: Padding = Padding.ZERO,
+    padding: PadValues = PadValues.ZERO,
     inputs: Sequence[int] = (0,),
 ) -> Aligned:
     """The outputs have the inputs' axes, and the operator works along some of them."""
@@ -153,7 +155,7 @@ def reducing(
     facts: NodeFacts,
     axes: Sequence[int],
     restate: Restate | None = None,
-    padding: Padding = Padding.ZERO,
+    padding: PadValues = PadValues.ZERO,
     *,
     ignores_zeros: bool = False,
 ) -> Aligned:

@@ -20,7 +20,7 @@ from gearsweep_workers.packing.recipes import Dims
 from gearsweep_workers.passes.layout import families
 from gearsweep_workers.passes.layout.families import NodeFacts, Unknown, along
 from gearsweep_workers.passes.layout.network import Dialect, Network, PortSlot, Tie
-from gearsweep_workers.passes.layout.rules import UNCHANGED, Aligned, Padding
+from gearsweep_workers.passes.layout.rules import UNCHANGED, Aligned, PadValues
 from gearsweep_workers.passes.layout.target import GE_ROLES
 
 
@@ -58,11 +58,11 @@ def _reduce(facts: NodeFacts) -> Aligned:
     return families.reducing(facts, axes, ignores_zeros=facts.node.op.startswith("ReduceSum"))
 
 
-def _on_axes(facts: NodeFacts, name: str, padding: Padding = Padding.ZERO) -> Aligned:
+def _on_axes(facts: NodeFacts, name: str, padding: PadValues = PadValues.ZERO) -> Aligned:
     return along(facts, facts.axes(_integers(facts, name)), padding=padding)
 
 
-def _resizing(facts: NodeFacts, padding: Padding = Padding.ZERO) -> Aligned:
+def _resizing(facts: NodeFacts, padding: PadValues = PadValues.ZERO) -> Aligned:
     """Slices, pads and tiles work along the axes whose sizes they change."""
     pairs = enumerate(zip(facts.shape(0), facts.shape(facts.result), strict=False))
     return along(facts, [axis for axis, (old, new) in pairs if old != new], padding=padding)
@@ -77,7 +77,7 @@ def _per_channel(facts: NodeFacts) -> Aligned:
     """The other operand is a vector, which no layout changes."""
     if len(facts.shape(1)) > 1:
         raise Unknown
-    return along(facts, (), padding=Padding.FINITE)
+    return along(facts, (), padding=PadValues.FINITE)
 
 
 _RULES: dict[LayoutFamily, families.Row] = {
@@ -91,10 +91,10 @@ _RULES: dict[LayoutFamily, families.Row] = {
     LayoutFamily.CONCAT: _concat,
     LayoutFamily.SPLIT: _split,
     LayoutFamily.REDUCTION: _reduce,
-    LayoutFamily.SOFTMAX: partial(_on_axes, name="axes", padding=Padding.FINITE),
+    LayoutFamily.SOFTMAX: partial(_on_axes, name="axes", padding=PadValues.FINITE),
     LayoutFamily.GATHER: partial(_on_axes, name="axis"),
     LayoutFamily.RESIZING: _resizing,
-    LayoutFamily.FILLING: partial(_resizing, padding=Padding.UNSAFE),
+    LayoutFamily.FILLING: partial(_resizing, padding=PadValues.UNSAFE),
     LayoutFamily.STRIDED_SLICE: _strided_slice,
 }
 

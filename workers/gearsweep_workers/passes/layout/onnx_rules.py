@@ -20,7 +20,7 @@ from gearsweep_workers.passes.layout import families
 from gearsweep_workers.passes.layout.families import NodeFacts, Unknown, along
 from gearsweep_workers.passes.layout.functions import wrapper_name
 from gearsweep_workers.passes.layout.network import Dialect, PortSlot, Tie, holders
-from gearsweep_workers.passes.layout.rules import Aligned, Padding, Placement, Restate, is_plain
+from gearsweep_workers.passes.layout.rules import Aligned, PadValues, Placement, Restate, is_plain
 from gearsweep_workers.passes.layout.target import ONNX_ROLES
 
 _SCALING = family(
@@ -55,7 +55,7 @@ def _moved_axis(axis: int) -> Restate:
 
 
 def _one_axis(
-    facts: NodeFacts, default: int, padding: Padding = Padding.UNSAFE, inputs: Dims = (0,)
+    facts: NodeFacts, default: int, padding: PadValues = PadValues.UNSAFE, inputs: Dims = (0,)
 ) -> Aligned:
     axis = facts.axis(facts.node.attrs.get("axis", default))
     return along(facts, [axis], _moved_axis(axis), padding, inputs)
@@ -68,17 +68,17 @@ def _plain_only(rule: Aligned) -> Aligned:
 def _first_operand(facts: NodeFacts) -> Aligned | None:
     if operators.is_random(facts.node):
         return None
-    return _plain_only(families.elementwise(facts, Padding.UNSAFE, [0]))
+    return _plain_only(families.elementwise(facts, PadValues.UNSAFE, [0]))
 
 
 def _expand(facts: NodeFacts) -> Aligned | None:
-    rule = families.elementwise(facts, Padding.FINITE, [0])
+    rule = families.elementwise(facts, PadValues.FINITE, [0])
     rule = replace(rule, restate=lambda placed: {"shape": list(placed.result)})
     return rule if facts.constant(1) and is_solid(rule.frame) else None
 
 
 def _fill(facts: NodeFacts) -> Aligned | None:
-    rule = families.elementwise(facts, Padding.UNSAFE, [])
+    rule = families.elementwise(facts, PadValues.UNSAFE, [])
     rule = replace(rule, restate=lambda placed: {"input": list(placed.result)})
     return rule if facts.constant(0) and is_solid(rule.frame) else None
 
@@ -92,7 +92,7 @@ def _reduce(facts: NodeFacts) -> Aligned | None:
     def restate(placed: Placement) -> dict[str, Any]:
         return {"axes": sorted(placed.axes(axes))} | ({"keepdims": 1} if placed.is_blocked else {})
 
-    padding = Padding.UNSAFE if op in _LOGARITHMS else Padding.ZERO
+    padding = PadValues.UNSAFE if op in _LOGARITHMS else PadValues.ZERO
     return families.reducing(facts, axes, restate, padding, ignores_zeros=op in _SUMS)
 
 
@@ -155,7 +155,7 @@ def _tile(facts: NodeFacts) -> Aligned:
 
 def _pad(facts: NodeFacts) -> Aligned:
     has_value = facts.node.input(2) and (not facts.constant(2) or any(facts.values(2)))
-    padding = Padding.UNSAFE if has_value or facts.node.attrs.get("value") else Padding.ZERO
+    padding = PadValues.UNSAFE if has_value or facts.node.attrs.get("value") else PadValues.ZERO
     pads, every = _argument(facts, "pads") or [], range(len(facts.shape(0)))
     axes = facts.axes(_argument(facts, "axes") or every)
     sides = [dict(zip(axes, side, strict=False)) for side in (pads, pads[len(axes) :])]
@@ -210,14 +210,14 @@ def _trailing(facts: NodeFacts, default: int, same: Callable[[Dims], object]) ->
     """The operator works on all axes from `axis` on, so these must stay at the end."""
     axis = facts.axis(facts.node.attrs.get("axis", default))
     trailing = tuple(range(axis, len(facts.shape(0))))
-    rule = along(facts, trailing, padding=Padding.UNSAFE)
+    rule = along(facts, trailing, padding=PadValues.UNSAFE)
     wanted = same(trailing)
     return replace(rule, takes=lambda frame: is_plain(frame) and same(frame.order[axis:]) == wanted)
 
 
 def _softmax(facts: NodeFacts) -> Aligned:
     if _opset(facts.model) >= 13:
-        return _one_axis(facts, -1, Padding.FINITE)
+        return _one_axis(facts, -1, PadValues.FINITE)
     return _trailing(facts, 1, tuple if facts.node.op == "Hardmax" else set)  # The first tie wins.
 
 
@@ -238,15 +238,15 @@ def _mean_variance(facts: NodeFacts) -> Aligned:
 
 def _cumulative(facts: NodeFacts) -> Aligned:
     axis = facts.axis(facts.values(1)[0])
-    return along(facts, [axis], _moved_axis(axis), Padding.UNSAFE)
+    return along(facts, [axis], _moved_axis(axis), PadValues.UNSAFE)
 
 
 def _quantise(facts: NodeFacts) -> Aligned:
     if facts.node.attrs.get("block_size"):
         return _plain_only(_one_axis(facts, 1, inputs=tuple(facts.inputs)))
     if facts.shape(1) in ((), (1,)):
-        return along(facts, (), padding=Padding.FINITE)
-    return _one_axis(facts, 1, Padding.FINITE)
+        return along(facts, (), padding=PadValues.FINITE)
+    return _one_axis(facts, 1, PadValues.FINITE)
 
 
 def _dynamic_quantise(facts: NodeFacts) -> Aligned:

@@ -91,7 +91,7 @@ class Wished:
         return self.plan if self.layouts.get(port) == layout else None
 
 
-class Padding(IntEnum):
+class PadValues(IntEnum):
     """What an operator leaves in the padding of a blocked format.
 
     Padding is always finite, so that the zeros of a packed filter cancel it. In matrices and
@@ -110,7 +110,7 @@ class Aligned:
     frame: Shape
     shapes: Mapping[int, Shape]
     """The shape of each port that follows the frame."""
-    padding: Padding = Padding.ZERO
+    padding: PadValues = PadValues.ZERO
     along: Collection[int] = ()
     """The axes that the operator works along, rather than element by element."""
     restate: Restate | None = None
@@ -200,7 +200,7 @@ class Aligned:
             axis = frame.order[at]
             if axis in self.along and not (self.takes_blocks and self.takes_blocks(axis, size)):
                 return False
-        worst = Padding.ZERO if len(block_sizes(frame)) > 1 else Padding.FINITE
+        worst = PadValues.ZERO if len(block_sizes(frame)) > 1 else PadValues.FINITE
         return self.padding <= worst or not (self._padded_axes(frame) or frame.tiling.groups > 1)
 
     def _padded_axes(self, frame: Layout) -> list[int]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from gearsweep_workers.ir.tensors import Array, numpy_type
 from gearsweep_workers.ops.operators import family
-from gearsweep_workers.passes.precision.dialect import Runnable
-from gearsweep_workers.passes.precision.measuring import Measurements, Trial
+from gearsweep_workers.passes.precision.dialect import OnnxForm
+from gearsweep_workers.passes.precision.measuring import CaseErrors, Measurements
 from gearsweep_workers.passes.precision.network import Network, Unit, values_of
 from gearsweep_workers.passes.precision.probes import SAMPLES
 from gearsweep_workers.passes.precision.ranges import MASK_MAGNITUDE
@@ -61,7 +61,7 @@ def _errors(exact: Array, got: Array, dtype: int | None) -> _Errors:
 
 
 def blame(
-    network: Network, measured: Measurements, form: Runnable, narrow: Set[Unit], trial: Trial
+    network: Network, measured: Measurements, form: OnnxForm, narrow: Set[Unit], trial: CaseErrors
 ) -> dict[Rounding, float]:
     """Return the share of the squared error that each rounding makes."""
     rounded, constants = values_of(narrow), network.model.constants

@@ -6,7 +6,7 @@ from collections.abc import Set
 
 from gearsweep_workers.ir.dtypes import dtype_name
 from gearsweep_workers.passes.precision.blame import blame
-from gearsweep_workers.passes.precision.dialect import Runnable
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.measuring import Measurements
 from gearsweep_workers.passes.precision.network import Network, Unit, values_of
 from gearsweep_workers.passes.precision.ranges import LARGEST, MASK_MAGNITUDE, too_large
@@ -15,7 +15,7 @@ _MOST_NAMED = 3
 
 
 def find_cause(
-    network: Network, measured: Measurements, form: Runnable, narrow: Set[Unit]
+    network: Network, measured: Measurements, form: OnnxForm, narrow: Set[Unit]
 ) -> str | None:
     """Name the node and the value at fault. None if the narrow type does no harm."""
     peaks, rounded = measured.measure_ranges(), values_of(narrow)

@@ -30,7 +30,7 @@ def slots(holder: Node | Graph) -> list[Slot]:
     return input_slots(holder) + output_slots(holder)
 
 
-class Runnable(NamedTuple):
+class OnnxForm(NamedTuple):
     """A model in ONNX's operators, and the name that each value has in it."""
 
     model: Model
@@ -58,4 +58,4 @@ class Dialect(Protocol):
     def completed(self, model: Model, origins: Mapping[str, str]) -> Model:
         """Bring all else up to date with the types. `origins` has the value behind each copy."""
 
-    def runnable(self, model: Model) -> Runnable: ...
+    def onnx_form(self, model: Model) -> OnnxForm: ...

@@ -23,7 +23,7 @@ from gearsweep_workers.ir.dtypes import HALVES, DType
 from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.ops.operators import family
 from gearsweep_workers.passes.precision.dialect import (
-    Runnable,
+    OnnxForm,
     Slot,
     input_slots,
     output_slots,
@@ -128,12 +128,12 @@ class GeDialect:
 
         return replace(model, graph=graph_completed(model.graph))
 
-    def runnable(self, model: Model) -> Runnable:
+    def onnx_form(self, model: Model) -> OnnxForm:
         source = lowerable(model)
         lowering = Lowering(source, Memo.of(source))
         lowered = lowering.lower({}, self._outputs)
         check_runnable(lowered)
-        return Runnable(lowered, lowering.resolve)
+        return OnnxForm(lowered, lowering.resolve)
 
 
 def _with_types_restated(node: Node, model: Model) -> Node:

@@ -11,7 +11,7 @@ from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.tensors import Array, is_float
 from gearsweep_workers.ops.operators import is_random
 from gearsweep_workers.passes.gear import Narrowing
-from gearsweep_workers.passes.precision.dialect import Runnable
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.inputs import Case, Feeds, GearInputs, Run
 from gearsweep_workers.passes.precision.network import Network
 from gearsweep_workers.passes.precision.probes import with_peaks, with_samples
@@ -31,7 +31,7 @@ _FAR_WITHIN = 0.5
 """The share of the goal under which an error is not worth more costly runs."""
 
 
-class Trial(NamedTuple):
+class CaseErrors(NamedTuple):
     errors: dict[str, float]
     """Each output's error, on the case that fared worst."""
     case: Case
@@ -50,7 +50,7 @@ class Measurements:
         self._runner, self._inputs, self._tolerance = runner, inputs, tolerance
         self._network = network
         self.goal = tolerance / MARGIN
-        self.wide = network.dialect.runnable(network.model)
+        self.wide = network.dialect.onnx_form(network.model)
         self.constant_peaks = runner.constant_peaks(network)
         self._is_random = any(map(is_random, self.wide.model.graph.walk()))
         """Two sessions then draw the same noise only if they get the same cases in one order."""
@@ -63,7 +63,7 @@ class Measurements:
             self._run = partial(_outputs, loaded)
             self._cases = inputs.first(self._run) or _run_on(loaded, inputs.given.sets)
 
-    def error_if_sound(self, form: Runnable) -> float | None:
+    def error_if_sound(self, form: OnnxForm) -> float | None:
         """Return the error, if it is small and all that is narrow has room."""
         if self._is_random:
             return None
@@ -78,12 +78,12 @@ class Measurements:
         most = LARGEST[self._network.dtype] / MARGIN
         return error if all(peaks.get(name, math.inf) <= most for name in watched) else None
 
-    def fresh_error(self, form: Runnable) -> float:
+    def fresh_error(self, form: OnnxForm) -> float:
         """Add the hardest of some new cases: a plan that was fitted to others flatters itself."""
         loaded = self._runner.tried(form)
         fresh = [] if self._is_random else self._inputs.fresh(self._run)
         for case in fresh:
-            case.error = Trial(self._errors(loaded, case), case).error
+            case.error = CaseErrors(self._errors(loaded, case), case).error
         self._cases += nlargest(_MOST_ADDED, fresh, lambda case: case.error)
         return self.trial(form).error
 
@@ -99,11 +99,11 @@ class Measurements:
         finite = ({n: x if math.isfinite(x) else 0.0 for n, x in each.items()} for each in runs)
         return self.constant_peaks | _greatest(finite)
 
-    def trial(self, narrow: Runnable, *, is_thorough: bool = False) -> Trial:
+    def trial(self, narrow: OnnxForm, *, is_thorough: bool = False) -> CaseErrors:
         """Begin with the cases that fared worst. Unless thorough, end at the first miss."""
         loaded, trials = self._runner.tried(narrow), []
         for case in sorted(self._cases, key=lambda case: 0 if self._is_random else -case.error):
-            trials.append(trial := Trial(self._errors(loaded, case), case))
+            trials.append(trial := CaseErrors(self._errors(loaded, case), case))
             case.error = trial.error
             if trial.error > self.goal and not is_thorough:
                 break
@@ -114,13 +114,13 @@ class Measurements:
         return {name: _error(name, x, got, self._tolerance) for name, x in case.expected.items()}
 
     def samples(
-        self, narrow: Runnable, names: Collection[str], case: Case
+        self, narrow: OnnxForm, names: Collection[str], case: Case
     ) -> tuple[Outputs, Outputs]:
         """Return elements of the named values in float32 and as rounded."""
         types = self.wide.model.type
         names = [name for name in names if types(self.wide.name(name)).dtype in _SAMPLED]
 
-        def read(form: Runnable) -> Outputs:
+        def read(form: OnnxForm) -> Outputs:
             with suppress(CannotRun):
                 return self._runner.load(form, with_samples, names).readings(case.feeds)
             return {}

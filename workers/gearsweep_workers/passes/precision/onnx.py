@@ -10,7 +10,7 @@ from gearsweep_workers.ops.loops import LoopPorts
 from gearsweep_workers.ops.operators import RECURRENT, RESHAPES, family
 from gearsweep_workers.ops.signatures import onnx_signature, positions
 from gearsweep_workers.passes.precision.dialect import (
-    Runnable,
+    OnnxForm,
     Slot,
     input_slots,
     output_slots,
@@ -112,8 +112,8 @@ class OnnxDialect:
     def completed(self, model: Model, origins: Mapping[str, str]) -> Model:
         return model
 
-    def runnable(self, model: Model) -> Runnable:
-        return Runnable(model, str)
+    def onnx_form(self, model: Model) -> OnnxForm:
+        return OnnxForm(model, str)
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from gearsweep_workers.ir.dtypes import HALVES, DType, dtype_name
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ops.operators import family
-from gearsweep_workers.passes.precision.dialect import Runnable
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.network import Kept, Network
 from gearsweep_workers.passes.precision.onnx import rounds
 
@@ -45,7 +45,7 @@ def quantised_parts(network: Network) -> Kept:
     return kept
 
 
-def size_deciders(network: Network, wide: Runnable) -> Kept:
+def size_deciders(network: Network, wide: OnnxForm) -> Kept:
     """An error of any size may tip a count, and then no output can be compared."""
     model, deciding = wide.model, dict[str, Node]()
     for node in reversed(list(model.graph.walk())):

@@ -11,7 +11,7 @@ from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Array, Tensor, numpy_type
 from gearsweep_workers.onnx.write import OnnxWriter
-from gearsweep_workers.passes.precision.dialect import Runnable
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.network import Network
 from gearsweep_workers.passes.precision.probes import NOT_RUN, with_peaks
 from gearsweep_workers.passes.precision.rounding import truly_rounded
@@ -29,7 +29,7 @@ def unmeasurable(cause: object) -> Unsupported:
     )
 
 
-def rounded_form(narrow: Runnable) -> Runnable:
+def rounded_form(narrow: OnnxForm) -> OnnxForm:
     return narrow._replace(model=truly_rounded(narrow.model))
 
 
@@ -73,7 +73,7 @@ class Runner:
         return {name: self._peak(constants[name]) for name in network.readers if name in constants}
 
     def load(
-        self, form: Runnable, probe: Probe, names: Collection[str], *, isolated: bool = False
+        self, form: OnnxForm, probe: Probe, names: Collection[str], *, isolated: bool = False
     ) -> Loaded:
         model, probes = probe(form.model, set(map(form.name, names)))
         readings = {name: probes[form.name(name)] for name in names if form.name(name) in probes}
@@ -82,7 +82,7 @@ class Runner:
         except CannotRun as error:
             raise unmeasurable(error) from None
 
-    def tried(self, form: Runnable, watched: Collection[str] = ()) -> Loaded:
+    def tried(self, form: OnnxForm, watched: Collection[str] = ()) -> Loaded:
         """Load a narrow form under true rounding, unless it was the last to be loaded."""
         if form.model not in self._last_tried:
             self._last_tried.clear()  # A session holds on to its memory.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.passes.precision import ranges
 from gearsweep_workers.passes.precision.blame import blame
-from gearsweep_workers.passes.precision.cures import Cure, cures
-from gearsweep_workers.passes.precision.dialect import Runnable, Slot
-from gearsweep_workers.passes.precision.measuring import Measurements, Trial
+from gearsweep_workers.passes.precision.candidates import WideCandidate, wide_candidates
+from gearsweep_workers.passes.precision.dialect import OnnxForm, Slot
+from gearsweep_workers.passes.precision.measuring import CaseErrors, Measurements
 from gearsweep_workers.passes.precision.network import Kept, Network, Unit
 from gearsweep_workers.passes.precision.rewrite import retyped
 
@@ -39,7 +39,7 @@ def planned(network: Network, kept: Kept, ports: Mapping[Slot, int]) -> Plan:
 class Outcome(NamedTuple):
     plan: Plan
     error: float
-    cures: Sequence[Cure] = ()
+    candidates: Sequence[WideCandidate] = ()
     """What the trials kept, the least worth keeping first."""
 
 
@@ -72,7 +72,7 @@ class Search:
 
     def _cured(self, first: Plan) -> Outcome:
         plan, trial = first, self._measured.trial(self._form(first), is_thorough=True)
-        taken: list[Cure] = []
+        taken: list[WideCandidate] = []
         least = math.inf
         for step in range(1, _MOST_STEPS + 1):
             if trial.error <= self._measured.goal or not plan.narrow:
@@ -80,24 +80,27 @@ class Search:
             least = min(least, trial.error)  # An error that grows as more is kept is bad luck.
             more = self._step(plan, trial, least, step) if step < _MOST_STEPS else []
             reason = f"the error stayed at {trial.error:.3g}, and its cause was not found"
-            taken = [*(more or [Cure(u, math.inf, reason) for u in self._network.units]), *taken]
+            more = more or [WideCandidate(u, math.inf, reason) for u in self._network.units]
+            taken = [*more, *taken]
             plan = self._plan(first.kept, taken)
             trial = self._measured.trial(self._form(plan))
         return Outcome(plan, trial.error, taken)
 
-    def _step(self, plan: Plan, trial: Trial, error: float, step: int) -> Sequence[Cure]:
+    def _step(
+        self, plan: Plan, trial: CaseErrors, error: float, step: int
+    ) -> Sequence[WideCandidate]:
         network, power = self._network, min(error, 1) ** 2
         blamed = blame(network, self._measured, self._form(plan), plan.narrow, trial)
         ratio = _AIM**step * self._measured.goal / error
         left = max(ratio**2, min(ratio, _LEFT_AT_FIRST) if step == 1 else 0, _LEAST_LEFT)
-        return _without(list(cures(network, plan.kept, blamed, power)), left * power)
+        return _without(list(wide_candidates(network, plan.kept, blamed, power)), left * power)
 
     def _released(self, kept: Kept, best: Outcome) -> Outcome:
         """Narrow again what was least worth keeping, as far as the error leaves room."""
         goal, boldness = self._measured.goal, 1.0
         for _ in range(_MOST_RELEASES):
-            fewer = _without(best.cures, boldness * (_AIM * goal**2 - best.error**2))
-            if len(best.cures) - len(fewer) <= _FEWEST_RELEASED * len(self._network.units):
+            fewer = _without(best.candidates, boldness * (_AIM * goal**2 - best.error**2))
+            if len(best.candidates) - len(fewer) <= _FEWEST_RELEASED * len(self._network.units):
                 break
             plan = self._plan(kept, fewer)
             if (error := self._measured.trial(self._form(plan)).error) <= goal:
@@ -106,17 +109,17 @@ class Search:
                 boldness /= 3
         return best
 
-    def _plan(self, kept: Kept, taken: Sequence[Cure] = ()) -> Plan:
-        reasons = {cure.unit: cure.reason for cure in taken}
+    def _plan(self, kept: Kept, taken: Sequence[WideCandidate] = ()) -> Plan:
+        reasons = {candidate.unit: candidate.reason for candidate in taken}
         return planned(self._network, reasons | kept, self._ports)
 
-    def _form(self, plan: Plan) -> Runnable:
-        return self._network.dialect.runnable(plan.model)
+    def _form(self, plan: Plan) -> OnnxForm:
+        return self._network.dialect.onnx_form(plan.model)
 
 
-def _without(taken: Sequence[Cure], power: float) -> Sequence[Cure]:
-    """Drop the first cures, until so much squared error would come back."""
-    for at, cure in enumerate(taken):
-        if (power := power - cure.power) < 0:
+def _without(taken: Sequence[WideCandidate], power: float) -> Sequence[WideCandidate]:
+    """Drop the first candidates, until so much squared error would come back."""
+    for at, candidate in enumerate(taken):
+        if (power := power - candidate.power) < 0:
             return taken[at:]
     return []

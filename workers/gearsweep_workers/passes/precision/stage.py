@@ -14,7 +14,7 @@ from gearsweep_workers.ops.flops import flops, known_flops
 from gearsweep_workers.passes.gear import Gear, Narrowing
 from gearsweep_workers.passes.precision import modes, ranges
 from gearsweep_workers.passes.precision.cause import find_cause
-from gearsweep_workers.passes.precision.dialect import Dialect, Runnable, Slot
+from gearsweep_workers.passes.precision.dialect import Dialect, OnnxForm, Slot
 from gearsweep_workers.passes.precision.inputs import Feeds, GearInputs, loudness
 from gearsweep_workers.passes.precision.keep_dtype import label, with_labels
 from gearsweep_workers.passes.precision.measuring import Measurements
@@ -161,13 +161,13 @@ class _Precision:
         inputs = GearInputs(gear, self._context, stretches=False)
         measured, narrow = (
             self._measure(gear, network, inputs),
-            network.dialect.runnable(plan.model),
+            network.dialect.onnx_form(plan.model),
         )
         if not (cause := find_cause(network, measured, narrow, plan.narrow)):
             return None
-        cured = self._search(gear, _Start(network, plan.kept, ports), inputs).plan
+        widened = self._search(gear, _Start(network, plan.kept, ports), inputs).plan
         names = {
-            label(u.node): None for u in network.units if u in cured.kept and u not in plan.kept
+            label(u.node): None for u in network.units if u in widened.kept and u not in plan.kept
         }
         flag = "--precision " + ("fp16" if network.dtype == DType.FLOAT16 else "bf16")
         return f"{cause}: use {flag}" + f", or add {_listed(names)} to --keep_dtype" * bool(names)
@@ -180,7 +180,7 @@ class _Precision:
         network = Network(wide, OnnxDialect(wide, dtype), dtype)
         units = {u for u in network.units if narrow.type(u.slots[0].value).dtype in HALVES}
         measured = self._measure(gear, network, GearInputs(gear, self._context, stretches=False))
-        cause = find_cause(network, measured, Runnable(narrow, str), units)
+        cause = find_cause(network, measured, OnnxForm(narrow, str), units)
         return cause and f"{cause}: export the model in float32, and use --precision"
 
 
@@ -208,7 +208,7 @@ def _shares(model: Model, dialect: Dialect) -> dict[str, float | None]:
     read = {name for node in model.graph.walk() for name in node.inputs}
     weights = [(t.dtype, t.size) for name, t in model.constants.items() if name in read]
     try:
-        onnx = dialect.runnable(model).model
+        onnx = dialect.onnx_form(model).model
     except Unsupported:
         work = []
     else:

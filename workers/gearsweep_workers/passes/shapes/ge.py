@@ -11,7 +11,7 @@ from gearsweep_workers.ge_lowering import storage
 from gearsweep_workers.ge_lowering.axis_names import with_axes_named
 from gearsweep_workers.ge_lowering.edits import with_nodes_mapped
 from gearsweep_workers.ge_lowering.lowering import Lowering, check_runnable, lowerable
-from gearsweep_workers.ge_lowering.stand_ins import StandIns
+from gearsweep_workers.ge_lowering.seeded_weights import SeededWeights
 from gearsweep_workers.ge_lowering.table import recovered
 from gearsweep_workers.ir.dtypes import InputShapes
 from gearsweep_workers.ir.graph import Graph, Model
@@ -53,13 +53,13 @@ class GeGearMaker(GearMaker):
         self._ge = replace(source, graph=replace(graph, outputs=graph.outputs or _ends(graph)))
         self._plan = plan
         self._as_onnx = options.emit == "onnx"
-        self.stand_ins = StandIns(self._ge)
-        if self._as_onnx and self.stand_ins:
+        self.seeded_weights = SeededWeights(self._ge)
+        if self._as_onnx and self.seeded_weights:
             raise Unsupported(
-                f"the file leaves out {len(self.stand_ins)} weights, so it cannot become ONNX: "
-                "use an .air, or a dump that was made with DUMP_GE_GRAPH=1"
+                f"the file leaves out {len(self.seeded_weights)} weights, so it cannot become "
+                "ONNX: use an .air, or a dump that was made with DUMP_GE_GRAPH=1"
             )
-        super().__init__(lowerable(self._ge, self.stand_ins), options, goldens)
+        super().__init__(lowerable(self._ge, self.seeded_weights), options, goldens)
         self._last: dict[object, _Sized] = {}
 
     def specialised(self, shapes: InputShapes) -> Gear:
@@ -85,7 +85,7 @@ class GeGearMaker(GearMaker):
         follower = Follower(sized.model, lowering, before, after, lowered.types, batching)
         model = follower.model()
         try:
-            again, followed = self._lowered(lowerable(model, self.stand_ins), shapes)
+            again, followed = self._lowered(lowerable(model, self.seeded_weights), shapes)
         except InvalidGear as error:
             raise cannot_follow(f"an operator ({error})") from None
         for name, found in again.found.items():
@@ -115,7 +115,7 @@ class GeGearMaker(GearMaker):
             return _Sized(self._ge, lowering, lowered, [])
         resized = self._resized(lowered, self._stored(own), self._stored(shapes))
         model, changes = with_new_sizes(self._ge, lowering, resized)
-        again, followed = self._lowered(lowerable(model, self.stand_ins), shapes)
+        again, followed = self._lowered(lowerable(model, self.seeded_weights), shapes)
         for name, found in again.found.items():
             resized.check(lowering.resolve(name), found.shape, repr(name))
         return _Sized(model, again, followed, changes)
@@ -141,14 +141,16 @@ class GeGearMaker(GearMaker):
         # The writer brings descriptors up to date only where it sees that types have changed.
         record = replace(model_record(model), read_types={})
         typed = replace(model, types=model.types | lowering.found, origin=record)
-        caveat = f"with seeded stand-ins for {len(self.stand_ins)} weights that the file leaves out"
+        caveat = (
+            f"with seeded stand-ins for {len(self.seeded_weights)} weights that the file leaves out"
+        )
         return Gear(
             with_ranges(typed, self._plan),
             notes=[*notes, *lowering.carried.values()],
             plain=lowered,
             changed_dims=changes,
             reference=reference,
-            caveat=caveat if self.stand_ins else None,
+            caveat=caveat if self.seeded_weights else None,
             dead_branches=dead,
         )
 

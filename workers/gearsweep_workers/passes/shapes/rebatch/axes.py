@@ -13,7 +13,7 @@ from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ops import einsum, operators
 from gearsweep_workers.ops.operators import BROADCASTS, RECURRENT, REDUCTIONS, UNARY, family
 from gearsweep_workers.ops.tables import table
-from gearsweep_workers.passes.shapes.rebatch.tracer import NoRule, Tracer
+from gearsweep_workers.passes.shapes.rebatch.tracer import BatchTracer, NoRule
 
 Labels = Sequence[Hashable | None]
 
@@ -26,10 +26,10 @@ class AxisLabels(NamedTuple):
     is_elementwise: bool = False
 
 
-AxesOf = Callable[[Tracer, Node], AxisLabels]
+AxesOf = Callable[[BatchTracer, Node], AxisLabels]
 
 
-def rank_of(tracer: Tracer, name: str) -> int:
+def rank_of(tracer: BatchTracer, name: str) -> int:
     return len(tracer.shape(name)) if name else 0
 
 
@@ -38,13 +38,13 @@ def _all_but(rank: int, mixed: Iterable[int]) -> list[int | None]:
     return [None if axis in excluded else axis for axis in range(rank)]
 
 
-def all_but(tracer: Tracer, node: Node, mixed: Iterable[int], inputs: int = 1) -> AxisLabels:
+def all_but(tracer: BatchTracer, node: Node, mixed: Iterable[int], inputs: int = 1) -> AxisLabels:
     """Label an operator that keeps its axes and works along the given ones."""
     labels = _all_but(rank_of(tracer, node.inputs[0]), mixed)
     return AxisLabels([labels] * inputs, [labels] * len(node.outputs))
 
 
-def elementwise(tracer: Tracer, node: Node) -> AxisLabels:
+def elementwise(tracer: BatchTracer, node: Node) -> AxisLabels:
     inputs = [range(-rank_of(tracer, name), 0) for name in node.inputs]
     outputs = [max(inputs, key=len)] * len(node.outputs)
     return AxisLabels(inputs, outputs, broadcasts=True, is_elementwise=True)
@@ -53,7 +53,7 @@ def elementwise(tracer: Tracer, node: Node) -> AxisLabels:
 def leading(*positions: int) -> AxesOf:
     """Only axis 0 is free, in the inputs at the given positions and in all outputs."""
 
-    def axes(tracer: Tracer, node: Node) -> AxisLabels:
+    def axes(tracer: BatchTracer, node: Node) -> AxisLabels:
         def labels(name: str) -> Labels:
             return [0 if axis == 0 else None for axis in range(rank_of(tracer, name))]
 
@@ -66,7 +66,7 @@ def leading(*positions: int) -> AxesOf:
 def rows(*positions: int) -> AxesOf:
     """As `leading`, for an operator that has no rule if the batch comes to it in another way."""
 
-    def axes(tracer: Tracer, node: Node) -> AxisLabels:
+    def axes(tracer: BatchTracer, node: Node) -> AxisLabels:
         for at, name in enumerate(node.inputs):
             if name in tracer.places and (at not in positions or tracer.places[name].axis):
                 raise NoRule
@@ -77,10 +77,10 @@ def rows(*positions: int) -> AxesOf:
     return axes
 
 
-def unless(is_awkward: Callable[[Tracer, Node], object], usual: AxesOf) -> AxesOf:
+def unless(is_awkward: Callable[[BatchTracer, Node], object], usual: AxesOf) -> AxesOf:
     """Leave the forms of an operator that cannot take a batch without a rule."""
 
-    def axes(tracer: Tracer, node: Node) -> AxisLabels:
+    def axes(tracer: BatchTracer, node: Node) -> AxisLabels:
         if is_awkward(tracer, node):
             raise NoRule
         return usual(tracer, node)
@@ -88,11 +88,11 @@ def unless(is_awkward: Callable[[Tracer, Node], object], usual: AxesOf) -> AxesO
     return axes
 
 
-def has_batched_parameters(tracer: Tracer, node: Node) -> bool:
+def has_batched_parameters(tracer: BatchTracer, node: Node) -> bool:
     return not tracer.places.keys().isdisjoint(node.inputs[1:])
 
 
-def matrices(tracer: Tracer, node: Node) -> AxisLabels:
+def matrices(tracer: BatchTracer, node: Node) -> AxisLabels:
     return all_but(tracer, node, [-2, -1])
 
 
@@ -100,34 +100,34 @@ def along(default: int, inputs: int = 1) -> AxesOf:
     return lambda tracer, node: all_but(tracer, node, [node.attrs.get("axis", default)], inputs)
 
 
-def _from_axis(tracer: Tracer, node: Node, default: int = -1) -> AxisLabels:
+def _from_axis(tracer: BatchTracer, node: Node, default: int = -1) -> AxisLabels:
     rank = rank_of(tracer, node.inputs[0])
     return all_but(tracer, node, range(node.attrs.get("axis", default) % rank, rank))
 
 
-def layer_norm(tracer: Tracer, node: Node) -> AxisLabels:
+def layer_norm(tracer: BatchTracer, node: Node) -> AxisLabels:
     labels = _from_axis(tracer, node).inputs[0]
     inputs = [labels[len(labels) - rank_of(tracer, name) :] for name in node.inputs]
     return AxisLabels(inputs, [labels] * len(node.outputs), broadcasts=True)
 
 
-def _softmax(tracer: Tracer, node: Node) -> AxisLabels:
+def _softmax(tracer: BatchTracer, node: Node) -> AxisLabels:
     return along(-1)(tracer, node) if tracer.opset >= 13 else _from_axis(tracer, node, default=1)
 
 
-def _batch_norm(tracer: Tracer, node: Node) -> AxisLabels:
+def _batch_norm(tracer: BatchTracer, node: Node) -> AxisLabels:
     is_training = node.attrs.get("training_mode") or any(node.outputs[1:])
     return AxisLabels([], []) if is_training else leading(0)(tracer, node)
 
 
-def quantise(tracer: Tracer, node: Node) -> AxisLabels:
+def quantise(tracer: BatchTracer, node: Node) -> AxisLabels:
     if node.attrs.get("block_size"):
         return all_but(tracer, node, [node.attrs.get("axis", 1)], len(node.inputs))
     per_axis = tracer.dims(node.inputs[1]) not in ((), (1,))
     return all_but(tracer, node, [node.attrs.get("axis", 1)] * per_axis)
 
 
-def _reduce(tracer: Tracer, node: Node) -> AxisLabels:
+def _reduce(tracer: BatchTracer, node: Node) -> AxisLabels:
     rank = rank_of(tracer, node.inputs[0])
     if node.op.startswith("Arg"):
         reduced = [node.attrs.get("axis", 0)]
@@ -139,28 +139,28 @@ def _reduce(tracer: Tracer, node: Node) -> AxisLabels:
     return AxisLabels([labels], [kept])
 
 
-def _transpose(tracer: Tracer, node: Node) -> AxisLabels:
+def _transpose(tracer: BatchTracer, node: Node) -> AxisLabels:
     axes = range(rank_of(tracer, node.inputs[0]))
     return AxisLabels([axes], [node.attrs.get("perm", axes[::-1])])
 
 
-def unsqueeze(tracer: Tracer, node: Node) -> AxisLabels:
+def unsqueeze(tracer: BatchTracer, node: Node) -> AxisLabels:
     labels = _all_but(rank_of(tracer, node.outputs[0]), tracer.argument(node, "axes") or ())
     return AxisLabels([[label for label in labels if label is not None]], [labels])
 
 
-def _pad(tracer: Tracer, node: Node) -> AxisLabels:
+def _pad(tracer: BatchTracer, node: Node) -> AxisLabels:
     axes = list(tracer.argument(node, "axes") or range(rank_of(tracer, node.inputs[0])))
     pads = zip(axes * 2, tracer.argument(node, "pads") or (), strict=False)
     return all_but(tracer, node, [axis for axis, pad in pads if pad])
 
 
-def _one_hot(tracer: Tracer, node: Node) -> AxisLabels:
+def _one_hot(tracer: BatchTracer, node: Node) -> AxisLabels:
     labels = _all_but(rank_of(tracer, node.outputs[0]), [node.attrs.get("axis", -1)])
     return AxisLabels([[label for label in labels if label is not None]], [labels])
 
 
-def gather(tracer: Tracer, node: Node) -> AxisLabels:
+def gather(tracer: BatchTracer, node: Node) -> AxisLabels:
     data = _all_but(rank_of(tracer, node.inputs[0]), [node.attrs.get("axis", 0)])
     indices = [f"index {axis}" for axis in range(rank_of(tracer, node.inputs[1]))]
     axis = data.index(None)
@@ -168,7 +168,7 @@ def gather(tracer: Tracer, node: Node) -> AxisLabels:
 
 
 def matmul(right_input: int) -> AxesOf:
-    def axes(tracer: Tracer, node: Node) -> AxisLabels:
+    def axes(tracer: BatchTracer, node: Node) -> AxisLabels:
         ranks = rank_of(tracer, node.inputs[0]), rank_of(tracer, node.inputs[right_input])
         left, right = ["rows"] * (ranks[0] > 1), ["columns"] * (ranks[1] > 1)
         inputs: list[Labels] = [[] for _ in node.inputs]
@@ -179,7 +179,7 @@ def matmul(right_input: int) -> AxesOf:
     return axes
 
 
-def gemm(tracer: Tracer, node: Node) -> AxisLabels:
+def gemm(tracer: BatchTracer, node: Node) -> AxisLabels:
     if rank_of(tracer, node.inputs[0]) != 2:
         raise NoRule
     left = [None, "rows"] if node.attrs.get("transA") else ["rows", None]
@@ -191,7 +191,7 @@ def gemm(tracer: Tracer, node: Node) -> AxisLabels:
     return AxisLabels([inputs.get(at, []) for at in range(len(node.inputs))], [result], True)
 
 
-def _einsum(tracer: Tracer, node: Node) -> AxisLabels:
+def _einsum(tracer: BatchTracer, node: Node) -> AxisLabels:
     terms, result = einsum.terms(node)
     kept = einsum.labels(result, rank_of(tracer, node.outputs[0]))
     ranks = (rank_of(tracer, name) for name in node.inputs)
@@ -200,7 +200,7 @@ def _einsum(tracer: Tracer, node: Node) -> AxisLabels:
     return AxisLabels(free, [kept], broadcasts=True)
 
 
-def _recurrent(tracer: Tracer, node: Node) -> AxisLabels:
+def _recurrent(tracer: BatchTracer, node: Node) -> AxisLabels:
     first = node.attrs.get("layout")
     state = [0, None, None] if first else [None, 0, None]
     return AxisLabels(
@@ -208,47 +208,47 @@ def _recurrent(tracer: Tracer, node: Node) -> AxisLabels:
     )
 
 
-def _attention(tracer: Tracer, node: Node) -> AxisLabels:
+def _attention(tracer: BatchTracer, node: Node) -> AxisLabels:
     axes = leading(*range(len(node.inputs)))(tracer, node)
     mask = [0, None, None, None][4 - rank_of(tracer, node.input(3)) :]
     return axes._replace(inputs=[mask if at == 3 else each for at, each in enumerate(axes.inputs)])
 
 
-def _rotary(tracer: Tracer, node: Node) -> AxisLabels:
+def _rotary(tracer: BatchTracer, node: Node) -> AxisLabels:
     return (leading(0, 3) if node.input(3) else leading(0, 1, 2))(tracer, node)
 
 
-def _signal(tracer: Tracer, node: Node) -> AxisLabels:
+def _signal(tracer: BatchTracer, node: Node) -> AxisLabels:
     axis = tracer.argument(node, "axis") if tracer.opset >= 20 else [node.attrs.get("axis", 1)]
     return all_but(tracer, node, [*(axis or [-2]), -1])
 
 
-def _reverse_sequence(tracer: Tracer, node: Node) -> AxisLabels:
+def _reverse_sequence(tracer: BatchTracer, node: Node) -> AxisLabels:
     labels = all_but(tracer, node, [node.attrs.get("time_axis", 0)]).inputs[0]
     return AxisLabels([labels, [node.attrs.get("batch_axis", 1)]], [labels])
 
 
-def _loss(tracer: Tracer, node: Node) -> AxisLabels:
+def _loss(tracer: BatchTracer, node: Node) -> AxisLabels:
     is_reduced = node.attrs.get("reduction", "mean") != "none"
     return AxisLabels([], []) if is_reduced else leading(0, 1)(tracer, node)
 
 
-def _cumulative(tracer: Tracer, node: Node) -> AxisLabels:
+def _cumulative(tracer: BatchTracer, node: Node) -> AxisLabels:
     return all_but(tracer, node, tracer.argument(node, "axis") or ())
 
 
-def _whole(tracer: Tracer, node: Node) -> AxisLabels:
+def _whole(tracer: BatchTracer, node: Node) -> AxisLabels:
     """It looks at all elements together, so only a copy for each sample keeps them apart."""
     if tracer.source_size == 1:
         raise NoRule
     return AxisLabels([], [])
 
 
-def _compress(tracer: Tracer, node: Node) -> AxisLabels:
+def _compress(tracer: BatchTracer, node: Node) -> AxisLabels:
     return along(0)(tracer, node) if "axis" in node.attrs else AxisLabels([], [])
 
 
-def _mean_variance(tracer: Tracer, node: Node) -> AxisLabels:
+def _mean_variance(tracer: BatchTracer, node: Node) -> AxisLabels:
     return all_but(tracer, node, node.attrs.get("axes", (0, 2, 3)))
 
 

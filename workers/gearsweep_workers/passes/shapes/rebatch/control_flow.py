@@ -8,12 +8,17 @@ from gearsweep_workers.ir.graph import Graph, Node
 from gearsweep_workers.ops.loops import LoopPorts
 from gearsweep_workers.passes.shapes.rebatch.axes import all_but
 from gearsweep_workers.passes.shapes.rebatch.rules import on_a_free_axis
-from gearsweep_workers.passes.shapes.rebatch.tracer import BatchPlace, BatchRule, NoRule, Tracer
+from gearsweep_workers.passes.shapes.rebatch.tracer import (
+    BatchPlace,
+    BatchRule,
+    BatchTracer,
+    NoRule,
+)
 
 Places = Sequence[BatchPlace | None]
 
 
-def _set(tracer: Tracer, names: Sequence[str], places: Places) -> None:
+def _set(tracer: BatchTracer, names: Sequence[str], places: Places) -> None:
     tracer.places.update((n, p) for n, p in zip(names, places, strict=False) if n and p)
 
 
@@ -21,14 +26,16 @@ def _firmest(places: Iterable[BatchPlace | None]) -> BatchPlace | None:
     return min(filter(None, places), key=lambda place: place.loose, default=None)
 
 
-def _conformed(tracer: Tracer, names: Sequence[str], places: Places, node: Node) -> tuple[str, ...]:
+def _conformed(
+    tracer: BatchTracer, names: Sequence[str], places: Places, node: Node
+) -> tuple[str, ...]:
     return tuple(
         tracer.conformed(name, place, tracer.size_along(name, place.axis), node) if place else name
         for name, place in zip(names, places, strict=True)
     )
 
 
-def _traced(tracer: Tracer, body: Graph, inputs: Places) -> Graph:
+def _traced(tracer: BatchTracer, body: Graph, inputs: Places) -> Graph:
     tracer.forget(defined_names(body))
     _set(tracer, body.inputs, inputs)
     with tracer.subgraph() as nodes:
@@ -39,13 +46,13 @@ def _traced(tracer: Tracer, body: Graph, inputs: Places) -> Graph:
     return replace(body, nodes=nodes)
 
 
-def _conform_outputs(tracer: Tracer, body: Graph, places: Places, node: Node) -> None:
+def _conform_outputs(tracer: BatchTracer, body: Graph, places: Places, node: Node) -> None:
     with tracer.subgraph() as nodes:
         body.outputs = _conformed(tracer, body.outputs, places, node)
     body.nodes += nodes
 
 
-def _if(tracer: Tracer, node: Node) -> None:
+def _if(tracer: BatchTracer, node: Node) -> None:
     if node.inputs[0] in tracer.places:
         raise NoRule if tracer.source_size == 1 else tracer.mixes_samples(node)
     branches = {slot: _traced(tracer, body, ()) for slot, body in node.graphs.items()}
@@ -58,7 +65,7 @@ def _if(tracer: Tracer, node: Node) -> None:
 
 
 def _settled(
-    tracer: Tracer, node: Node, ports: LoopPorts, inputs: list[BatchPlace | None]
+    tracer: BatchTracer, node: Node, ports: LoopPorts, inputs: list[BatchPlace | None]
 ) -> Graph:
     """Trace a body until every carried value that gains a batch in it has one from the start."""
     carried, results = ports.carried_in, ports.carried_out
@@ -81,7 +88,7 @@ def _shifted(place: BatchPlace | None, axis: int, by: int) -> BatchPlace | None:
     return place and place._replace(axis=place.axis + by * (place.axis >= axis))
 
 
-def _loop(tracer: Tracer, node: Node) -> None:
+def _loop(tracer: BatchTracer, node: Node) -> None:
     ports = LoopPorts(node, tracer.opset)
     if ports.is_batched:
         raise NoRule

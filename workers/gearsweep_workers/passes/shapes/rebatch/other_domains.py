@@ -15,14 +15,14 @@ from gearsweep_workers.passes.shapes.rebatch.axes import (
     rows,
     unless,
 )
-from gearsweep_workers.passes.shapes.rebatch.tracer import NoRule, Tracer
+from gearsweep_workers.passes.shapes.rebatch.tracer import BatchTracer, NoRule
 
 
-def _all_rows(tracer: Tracer, node: Node) -> AxisLabels:
+def _all_rows(tracer: BatchTracer, node: Node) -> AxisLabels:
     return rows(*range(len(node.inputs)))(tracer, node)
 
 
-def _fused_matmul(tracer: Tracer, node: Node) -> AxisLabels:
+def _fused_matmul(tracer: BatchTracer, node: Node) -> AxisLabels:
     if node.attrs.get("transBatchA") or node.attrs.get("transBatchB"):
         raise NoRule
     plain = axes.matmul(1)(tracer, node)
@@ -33,32 +33,32 @@ def _fused_matmul(tracer: Tracer, node: Node) -> AxisLabels:
     return plain._replace(inputs=inputs)
 
 
-def _quantised_concat(tracer: Tracer, node: Node) -> AxisLabels:
+def _quantised_concat(tracer: BatchTracer, node: Node) -> AxisLabels:
     """The output's scale and zero point come first, then each tensor with its own two."""
     [labels] = all_but(tracer, node.replace(node.inputs[2:]), [node.attrs["axis"]]).inputs
     return AxisLabels([labels if at % 3 == 2 else [] for at in range(len(node.inputs))], [labels])
 
 
-def _quantised_softmax(tracer: Tracer, node: Node) -> AxisLabels:
+def _quantised_softmax(tracer: BatchTracer, node: Node) -> AxisLabels:
     rank = rank_of(tracer, node.inputs[0])
     axis = node.attrs.get("axis", -1) % rank
     return all_but(tracer, node, [axis] if node.attrs["opset"] >= 13 else range(axis, rank))
 
 
-def _attention(tracer: Tracer, node: Node) -> AxisLabels:
+def _attention(tracer: BatchTracer, node: Node) -> AxisLabels:
     # Its cache has the batch on axis 1, and a mask that is a vector packs several lists.
     if node.input(4) or any(node.outputs[1:]) or rank_of(tracer, node.input(3)) == 1:
         raise NoRule
     return rows(0, 3, 5)(tracer, node)
 
 
-def _multi_head_attention(tracer: Tracer, node: Node) -> AxisLabels:
+def _multi_head_attention(tracer: BatchTracer, node: Node) -> AxisLabels:
     if rank_of(tracer, node.input(4)) == 1 or any(node.inputs[8:]):
         raise NoRule
     return rows(0, 1, 2, 4, 5, 6, 7)(tracer, node)
 
 
-def _group_query_attention(tracer: Tracer, node: Node) -> AxisLabels:
+def _group_query_attention(tracer: BatchTracer, node: Node) -> AxisLabels:
     """ONNX Runtime takes a batch only for a first prompt, or for one new token."""
     tokens, total = tracer.size_along(node.inputs[0], 1), tracer.constants.get(node.input(6))
     is_first_prompt = total is not None and total.tolist() == [tokens]

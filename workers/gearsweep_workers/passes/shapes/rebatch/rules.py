@@ -17,16 +17,16 @@ from gearsweep_workers.passes.shapes.rebatch.tracer import (
     IN_FRONT,
     BatchPlace,
     BatchRule,
+    BatchTracer,
     NoRule,
     NotStatic,
-    Tracer,
 )
 from gearsweep_workers.specialise.kernels import slice_along
 
 # Operators that keep their form.
 
 
-def aligned(tracer: Tracer, node: Node, axes: AxisLabels) -> Node:
+def aligned(tracer: BatchTracer, node: Node, axes: AxisLabels) -> Node:
     """Return the node with the batch on one free axis in all inputs, and place its outputs."""
     labels = [axes.inputs[at] if at < len(axes.inputs) else () for at in range(len(node.inputs))]
     inputs = list(node.inputs)
@@ -65,7 +65,7 @@ def aligned(tracer: Tracer, node: Node, axes: AxisLabels) -> Node:
     return node.replace(tuple(inputs))
 
 
-def on_a_free_axis(tracer: Tracer, name: str, labels: Labels, node: Node) -> str:
+def on_a_free_axis(tracer: BatchTracer, name: str, labels: Labels, node: Node) -> str:
     free = [axis for axis, label in enumerate(labels) if label is not None]
     if not free or not tracer.is_movable(name):
         raise tracer.mixes_samples(node)
@@ -76,7 +76,7 @@ def on_a_free_axis(tracer: Tracer, name: str, labels: Labels, node: Node) -> str
 
 
 def _given_the_axis(
-    tracer: Tracer, node: Node, name: str, labels: Labels, label: Hashable
+    tracer: BatchTracer, node: Node, name: str, labels: Labels, label: Hashable
 ) -> tuple[str, int]:
     """Pad an input that broadcasts to the others' rank, so that it has their batch axis."""
     if not isinstance(label, int) or tracer.source_size > 1:
@@ -100,7 +100,7 @@ def _places_after(before: int, dims: tuple[int, ...], batch: int) -> Iterator[Ba
             yield BatchPlace(axis, outer)
 
 
-def _reshape(tracer: Tracer, node: Node) -> None:
+def _reshape(tracer: BatchTracer, node: Node) -> None:
     data, dims = node.inputs[0], tracer.dims(node.outputs[0])
     if data not in tracer.places or 0 in dims:
         raise NotStatic
@@ -128,13 +128,13 @@ def _reshape(tracer: Tracer, node: Node) -> None:
     tracer.add(recast(node, "Reshape", (data, target)))
 
 
-def _drop_batch_axis(tracer: Tracer, node: Node) -> None:
+def _drop_batch_axis(tracer: BatchTracer, node: Node) -> None:
     _reshape(tracer, node)
     name = node.outputs[0]
     tracer.places[name] = tracer.places[name]._replace(loose=True, axis_dropped=True)
 
 
-def _squeeze(tracer: Tracer, node: Node) -> None:
+def _squeeze(tracer: BatchTracer, node: Node) -> None:
     dims = tracer.dims(node.inputs[0])
     dropped = tracer.argument(node, "axes") or [at for at, size in enumerate(dims) if size == 1]
     labels = all_but(tracer, node, dropped).inputs[0]
@@ -145,14 +145,14 @@ def _squeeze(tracer: Tracer, node: Node) -> None:
         tracer.add(tracer.with_arguments(aligned(tracer, node, axes), axes=dropped))
 
 
-def _unsqueeze(tracer: Tracer, node: Node) -> None:
+def _unsqueeze(tracer: BatchTracer, node: Node) -> None:
     tracer.add(aligned(tracer, node, labelled.unsqueeze(tracer, node)))
     name, place = node.outputs[0], tracer.places[node.outputs[0]]
     if tracer.source_size == 1 and tracer.shape(name)[place.axis] != 1:
         tracer.places[name] = place._replace(loose=True)  # It may undo a Squeeze of the batch.
 
 
-def _expand(tracer: Tracer, node: Node) -> None:
+def _expand(tracer: BatchTracer, node: Node) -> None:
     data, dims = node.inputs[0], tracer.dims(node.outputs[0])
     place = tracer.places[data]
     axis = place.axis + len(dims) - len(tracer.dims(data))
@@ -163,7 +163,7 @@ def _expand(tracer: Tracer, node: Node) -> None:
     tracer.add(node.replace((data, tracer.constant(tracer.grown(dims, axis)))))
 
 
-def _tile(tracer: Tracer, node: Node) -> None:
+def _tile(tracer: BatchTracer, node: Node) -> None:
     place = tracer.places[node.inputs[0]]
     copies = tracer.dims(node.outputs[0])[place.axis] // tracer.dims(node.inputs[0])[place.axis]
     loose = place.loose or (copies > 1 and tracer.source_size == 1)
@@ -171,7 +171,7 @@ def _tile(tracer: Tracer, node: Node) -> None:
     tracer.add(node)
 
 
-def _resize(tracer: Tracer, node: Node) -> None:
+def _resize(tracer: BatchTracer, node: Node) -> None:
     before, after = tracer.dims(node.inputs[0]), tracer.dims(node.outputs[0])
     listed = [axis % len(before) for axis in node.attrs.get("axes", range(len(before)))]
     scales, sizes = tracer.argument(node, "scales") or (), tracer.argument(node, "sizes")
@@ -186,7 +186,7 @@ def _resize(tracer: Tracer, node: Node) -> None:
     tracer.add(node)
 
 
-def _affine_grid(tracer: Tracer, node: Node) -> None:
+def _affine_grid(tracer: BatchTracer, node: Node) -> None:
     size = tracer.grown(tracer.argument(node, "size") or (), 0)
     node = aligned(tracer, node, AxisLabels([[0, None, None]], [[0]]))
     tracer.add(tracer.with_arguments(node, size=size))
@@ -195,17 +195,17 @@ def _affine_grid(tracer: Tracer, node: Node) -> None:
 # Operators that cut or join. Along the batch's own axis they must keep whole batches together.
 
 
-def _firm_place(tracer: Tracer, name: str, axis: int) -> BatchPlace | None:
+def _firm_place(tracer: BatchTracer, name: str, axis: int) -> BatchPlace | None:
     place = tracer.places.get(name)
     is_firm = place and not place.loose and place.axis == axis % len(tracer.shape(name))
     return place if is_firm else None
 
 
-def _block(tracer: Tracer, name: str, place: BatchPlace) -> int:
+def _block(tracer: BatchTracer, name: str, place: BatchPlace) -> int:
     return tracer.size_along(name, place.axis) // place.outer
 
 
-def _slice(tracer: Tracer, node: Node) -> None:
+def _slice(tracer: BatchTracer, node: Node) -> None:
     data = node.inputs[0]
     if not all(name in tracer.constants for name in node.inputs[1:3]):
         listed = tracer.argument(node, "axes") or range(tracer.size_along(node.inputs[1], 0))
@@ -234,7 +234,7 @@ def _slice(tracer: Tracer, node: Node) -> None:
     tracer.add(node)
 
 
-def _split(tracer: Tracer, node: Node) -> None:
+def _split(tracer: BatchTracer, node: Node) -> None:
     axis = node.attrs.get("axis", 0)
     place = _firm_place(tracer, node.inputs[0], axis)
     if place is None:
@@ -250,7 +250,7 @@ def _split(tracer: Tracer, node: Node) -> None:
     tracer.add(tracer.with_arguments(plain, split=list(map(tracer.scaled, sizes))))
 
 
-def _concat(tracer: Tracer, node: Node) -> None:
+def _concat(tracer: BatchTracer, node: Node) -> None:
     axis = node.attrs["axis"]
     places = [place for name in node.inputs if (place := _firm_place(tracer, name, axis))]
     if len(places) < len(node.inputs):
@@ -267,7 +267,12 @@ def _concat(tracer: Tracer, node: Node) -> None:
 
 
 def _finish(
-    tracer: Tracer, node: Node, result: str, place: BatchPlace = IN_FRONT, *, last: bool = False
+    tracer: BatchTracer,
+    node: Node,
+    result: str,
+    place: BatchPlace = IN_FRONT,
+    *,
+    last: bool = False,
 ) -> None:
     dims = tracer.dims(node.outputs[0])
     if tracer.source_size > 1 or not dims or 0 in dims:
@@ -276,7 +281,7 @@ def _finish(
     tracer.places[node.outputs[0]] = place
 
 
-def _gather(tracer: Tracer, node: Node) -> None:
+def _gather(tracer: BatchTracer, node: Node) -> None:
     data, indices = node.inputs
     dims, place = tracer.shape(data), tracer.places.get(data)
     axis = node.attrs.get("axis", 0) % len(dims)
@@ -300,11 +305,11 @@ def _gather(tracer: Tracer, node: Node) -> None:
         raise NoRule
 
 
-def _stride(tracer: Tracer, name: str) -> int:
+def _stride(tracer: BatchTracer, name: str) -> int:
     return tracer.size_along(name, tracer.places[name].axis) // tracer.source_size
 
 
-def _row_axis(tracer: Tracer, node: Node, axis: int) -> int | None:
+def _row_axis(tracer: BatchTracer, node: Node, axis: int) -> int | None:
     """Find the axis of the indices that steps from sample to sample, as in `flat[row * L + i]`."""
     data, indices = node.inputs[0], tracer.constants[node.inputs[1]].array()
     if tracer.places[data][:2] != (axis, 1):
@@ -317,7 +322,7 @@ def _row_axis(tracer: Tracer, node: Node, axis: int) -> int | None:
     return None
 
 
-def _gather_per_sample(tracer: Tracer, node: Node, axis: int) -> None:
+def _gather_per_sample(tracer: BatchTracer, node: Node, axis: int) -> None:
     data, indices = node.inputs
     dims, count = tracer.dims(data), math.prod(tracer.dims(indices))
     before, after = math.prod(dims[:axis]), math.prod(dims[axis + 1 :])
@@ -327,7 +332,7 @@ def _gather_per_sample(tracer: Tracer, node: Node, axis: int) -> None:
     _finish(tracer, node, tracer.op("GatherElements", rows, picks, axis=2))
 
 
-def _gather_nd(tracer: Tracer, node: Node) -> None:
+def _gather_nd(tracer: BatchTracer, node: Node) -> None:
     data, indices = node.inputs
     shared = node.attrs.get("batch_dims", 0)
     if indices not in tracer.places:
@@ -341,7 +346,7 @@ def _gather_nd(tracer: Tracer, node: Node) -> None:
     _finish(tracer, node, result, last=indices not in tracer.places)
 
 
-def _scatter_nd(tracer: Tracer, node: Node) -> None:
+def _scatter_nd(tracer: BatchTracer, node: Node) -> None:
     """PyTorch writes `y[..., 0:2] = z` with a table of indices that has the batch baked in."""
     data, indices, updates = node.inputs
     place = tracer.places.get(data, IN_FRONT)

@@ -29,7 +29,7 @@ class BatchPlace(NamedTuple):
 
 IN_FRONT = BatchPlace(0, loose=True)
 """Where a batch of 1 goes when nothing says where it belongs."""
-BatchRule = Callable[["Tracer", Node], None]
+BatchRule = Callable[["BatchTracer", Node], None]
 
 
 class NotStatic(Exception):
@@ -46,7 +46,7 @@ class MixesSamples(InvalidGear):
         self.finding = finding
 
 
-class Tracer(Builder):
+class BatchTracer(Builder):
     """Copies a graph that is static at the source's batch size, for another batch size.
 
     Shapes here are always those at the source's batch size; `grown` gives the new ones.

@@ -12,13 +12,13 @@ from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.passes.gear import Batching, Gear, OutputAxes
 from gearsweep_workers.passes.shapes.rebatch import control_flow, rules
-from gearsweep_workers.passes.shapes.rebatch.tracer import BatchPlace, MixesSamples, Tracer
+from gearsweep_workers.passes.shapes.rebatch.tracer import BatchPlace, BatchTracer, MixesSamples
 
 RULES = table(rules.RULES, control_flow.RULES)
 
 
-def _tracer(model: Model, inputs: Batching) -> Tracer:
-    tracer = Tracer(model, inputs.source_size, inputs.size, RULES)
+def _tracer(model: Model, inputs: Batching) -> BatchTracer:
+    tracer = BatchTracer(model, inputs.source_size, inputs.size, RULES)
     tracer.places = {name: BatchPlace(axis) for name, axis in inputs.axes.items()}
     return tracer
 
@@ -77,7 +77,7 @@ class MixingFinder:
         return all(dim % (place.outer * size) == 0 for dim in dims if isinstance(dim, int))
 
 
-def _first_mixing(tracer: Tracer, output_axes: OutputAxes) -> str | None:
+def _first_mixing(tracer: BatchTracer, output_axes: OutputAxes) -> str | None:
     model = tracer.source
     for node in model.graph.nodes:
         # Past a node that was not followed, a rule may meet what it never expects. No gear
@@ -97,7 +97,7 @@ def _first_mixing(tracer: Tracer, output_axes: OutputAxes) -> str | None:
     return None
 
 
-def _carry_over(tracer: Tracer, node: Node) -> None:
+def _carry_over(tracer: BatchTracer, node: Node) -> None:
     """Follow the batch past a node with no rule, if the result begins with the same dims."""
     if node.outputs and node.outputs[0] not in tracer.places:
         after = tracer.source.type(node.outputs[0]).shape or ()
@@ -107,14 +107,14 @@ def _carry_over(tracer: Tracer, node: Node) -> None:
                 tracer.places[node.outputs[0]] = tracer.places[name]
 
 
-def _grown(tracer: Tracer, value: Type, place: BatchPlace) -> Type:
+def _grown(tracer: BatchTracer, value: Type, place: BatchPlace) -> Type:
     """Return a type at the new batch size, which is all that is known of some operators."""
     if not value.is_static:
         return value._replace(shape=value.shape and (None,) * len(value.shape))
     return value._replace(shape=tuple(tracer.grown(value.dims, place.axis)))
 
 
-def _notes_on_copies(tracer: Tracer) -> Iterator[str]:
+def _notes_on_copies(tracer: BatchTracer) -> Iterator[str]:
     alike = defaultdict(list)
     for node in dict.fromkeys(tracer.copied):
         alike[node.qualified_op].append(node)
@@ -123,7 +123,7 @@ def _notes_on_copies(tracer: Tracer) -> Iterator[str]:
         yield f"{which} copied for each of the {tracer.size} samples"
 
 
-def _cannot_join(tracer: Tracer, name: str) -> InvalidGear | Unsupported:
+def _cannot_join(tracer: BatchTracer, name: str) -> InvalidGear | Unsupported:
     if tracer.source.type(name).shape == ():
         return InvalidGear(
             f"output {name!r} [] has no batch axis, so the model only holds for a batch of 1"
@@ -135,7 +135,7 @@ def _cannot_join(tracer: Tracer, name: str) -> InvalidGear | Unsupported:
     return tracer.depends_on_data(tracer.source.producers()[name])
 
 
-def _as_output(tracer: Tracer, name: str, wanted: object) -> str:
+def _as_output(tracer: BatchTracer, name: str, wanted: object) -> str:
     """Move a loosely placed batch to where a user would look for it."""
     place = tracer.places[name]
     if name in tracer.source.graph.inputs or tracer.source.type(name).shape is None:

@@ -24,7 +24,7 @@ def pad(tracer: SizeTracer, node: Node) -> Axes:
         if not live.keys().isdisjoint(sides):
             axes[axis] = tracer.inferred(node, axis % len(axes), size, live.values())
         elif any(pads[side] for side in sides):
-            constant[sides] = _Padding(tracer, node, axis, size, (pads[at], pads[sides[1]]))
+            constant[sides] = _ConstantPads(tracer, node, axis, size, (pads[at], pads[sides[1]]))
             axes[axis] = constant[sides].result
         elif not any(pads):
             tracer.edits.append(partial(_check_no_padding, tracer, node, size))
@@ -59,7 +59,7 @@ def _paddings(amount: int, size: Size) -> dict[str, int]:
     return values | {reading: new if amount > 0 else -new for reading, new in shares}
 
 
-class _Padding:
+class _ConstantPads:
     """Constant amounts, which may have been worked out to reach a multiple or a fixed length."""
 
     def __init__(

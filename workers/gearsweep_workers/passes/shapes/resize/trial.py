@@ -51,7 +51,7 @@ class Resizer:
         attempt = _attempt(old, shapes, picks)
         undecided = dict(attempt.doubts)
         if sizes := self._telling_sizes(old, own, shapes, attempt):
-            trial = _Trial(old, sizes, self._miss)
+            trial = _ReadingSearch(old, sizes, self._miss)
             picks = trial.fitting()
             attempt = _attempt(old, shapes, picks) if picks else attempt
             undecided = trial.undecided(picks, shapes, attempt)
@@ -99,7 +99,7 @@ class Resizer:
         return self._misses[key]
 
 
-class _Trial:
+class _ReadingSearch:
     """Tries readings at the sizes of some golden results, for a bounded time."""
 
     def __init__(

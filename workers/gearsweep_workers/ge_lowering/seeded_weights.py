@@ -19,7 +19,7 @@ _SIZES = frozenset({"delta", "limit", "roi", "scales", "start"})
 _OFFSET_SPREAD = 0.05
 
 
-class StandIns:
+class SeededWeights:
     """The same numbers for a source's constant and for each copy of it in a written gear."""
 
     def __init__(self, source: Model) -> None:

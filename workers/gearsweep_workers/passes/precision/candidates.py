@@ -13,16 +13,16 @@ _WEIGHTS_COUNT = 3
 """How many times as much as arithmetic or nodes, since size is what narrowing surely saves."""
 
 
-class Cure(NamedTuple):
+class WideCandidate(NamedTuple):
     unit: Unit
     power: float
     """The squared error that comes back if it is narrow, once those before it are."""
     reason: str
 
 
-def cures(
+def wide_candidates(
     network: Network, kept: Kept, blamed: Mapping[Rounding, float], power: float
-) -> Iterator[Cure]:
+) -> Iterator[WideCandidate]:
     """Yield the units that share the blame for a squared error, the least worth keeping first.
 
     A rounding is undone only while all on its path are float32. So begin with every unit kept, and
@@ -48,7 +48,7 @@ def cures(
             for other in filter(saved.__contains__, paths[rounding]):
                 del saved[other][rounding]
                 heapq.heappush(queue, worth(other))
-        yield Cure(unit, power * sum(parts.values()), reasons[unit])
+        yield WideCandidate(unit, power * sum(parts.values()), reasons[unit])
 
 
 def _reason(parts: Mapping[Rounding, float]) -> str:
