@@ -53,7 +53,7 @@ def only_loopback():
 @pytest.fixture
 def in_process(monkeypatch):
     """Runs sweeps without starting a process, for tests that are not about scheduling."""
-    monkeypatch.setattr(scheduler, "LocalPool", lambda slots, busy: ThisProcess())
+    monkeypatch.setattr(scheduler, "LocalPool", lambda *_, **__: ThisProcess())
 
 
 @pytest.fixture

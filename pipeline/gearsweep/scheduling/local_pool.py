@@ -19,12 +19,12 @@ _SHARE_OF_MEMORY = 0.8
 class LocalPool:
     resource_slots = 1  # Only Ray can count a compiler's resources.
 
-    def __init__(self, slots: int, busy: int) -> None:
+    def __init__(self, slots: int, busy: int, *, verifies: bool) -> None:
         """Start the sandboxes that will be `busy` at once. The others start if they are needed."""
         self.slots = self.cores = slots
         self.memory = machine.memory_bytes() * _SHARE_OF_MEMORY
         _allow_open_files(_SPARE_FILES + _FILES_PER_SLOT * slots)
-        self._sandboxes = [model_sandbox() for _ in range(slots)]
+        self._sandboxes = [model_sandbox(verifies=verifies) for _ in range(slots)]
         self._idle: queue.LifoQueue[int] = queue.LifoQueue()
         for index in reversed(range(slots)):
             self._idle.put(index)

@@ -105,7 +105,9 @@ class Scheduler:
                 return self._cluster()
             except ClusterLost as error:
                 warn(f"{error}. The sweep runs without it")
-        return LocalPool(self._workers, busy=self._slots + 1)  # A long model will want another.
+        verifies = any(job.settings.options.verify for job in self._stale)
+        # One more than there are models, which a long one will want for its gears.
+        return LocalPool(self._workers, busy=self._slots + verifies, verifies=verifies)
 
     @property
     def _workers(self) -> int:

@@ -44,15 +44,9 @@ class InProcess:
         return function(*arguments)
 
 
-def model_sandbox() -> Sandbox:
-    return Sandbox(
-        [
-            steps.__name__,
-            "gearsweep_workers.convert.checking",
-            "gearsweep_workers.convert.open_model",
-        ],
-        WORKER_ENV,
-    )
+def model_sandbox(*, verifies: bool = False) -> Sandbox:
+    modules = ["jobs.steps", "convert.checking", "convert.open_model", *["verify.stage"] * verifies]
+    return Sandbox([f"gearsweep_workers.{name}" for name in modules], WORKER_ENV)
 
 
 class Worker:
