@@ -182,7 +182,7 @@ class RayPool:
 
     def _needs_of(self, shard: Shard) -> Needs:
         """A node is to blame only for a source that the driver can still see."""
-        mounted = [t.job.source for t in shard.tasks if not stores.is_remote(t.job.source or "/")]
+        mounted = [t.job.source for t in shard.tasks if not stores.is_remote(t.job.source)]
         compilers = [task.backend for task in shard.tasks if task.backend]
         return replace(self._needs, sources=list(filter(stores.stat, mounted)), compilers=compilers)
 

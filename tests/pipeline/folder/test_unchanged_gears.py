@@ -11,6 +11,7 @@ import gearsweep
 from gearsweep.planning import request
 from gearsweep_workers.jobs import steps
 from gearsweep_workers.verify.stage import VerifyStage
+from support.ge_nets import Net
 from support.graphs import parse
 from support.zoos import contents, files_in, invoke, write
 
@@ -53,7 +54,8 @@ class Bench:
         script = f'echo "$2" >>"$0/calls"; {self.script}'
         command = ["sh", "-c", script, str(calls.parent), "{name}", "{input_shape}", *words]
         self.verified.clear()
-        options |= {"dim": {"N": batches}, "compile": {"command": command, **dict(compiler)}}
+        options["dynamic_batch_size"] = ",".join(map(str, batches))
+        options |= {"compile": {"command": command, **dict(compiler)}}
         self.last = gearsweep.run(self.folder / "zoo", out=out or self.out, **options)
         assert self.last.ok, self.last.models["error"]
         return self.verified[:], [int(x[2:].split(",")[0]) for x in calls.read_text().split()]
@@ -174,8 +176,25 @@ def test_a_command_that_ruins_what_it_is_given_harms_no_good_file(bench, key):
     earlier = {
         "command": json.loads(bench.last.models["settings"][0].as_py())["compile"]["command"]
     }
-    options = {"dim": {"N": [4]}, "compile": earlier | {key: ruin}}
+    options = {"dynamic_batch_size": "4", "compile": earlier | {key: ruin}}
     sweep = gearsweep.run(bench.folder / "zoo", out=bench.out, **options)
     assert files_in(bench.out / sweep.models["last_good_path"][0].as_py()) == good
     for name in ("gear_0.onnx", "weights.bin"):
         assert (bench.out / "models/a.onnx" / name).read_bytes() == good[name]
+
+
+def test_a_ge_gear_is_its_file_with_the_weights_that_it_names(bench):
+    (bench.folder / "zoo/a.onnx").unlink()
+
+    def save(weight):
+        net = Net()
+        product = net("MatMul", net.data("x", [-1, 300]), net.const(weight))
+        net.returns(product).save(bench.folder / "zoo")
+
+    save(weight := np.load(bench.folder / "w.npy"))
+    options = {"input_shape": "x:-1,300"}
+    bench.sweep(4, **options)
+    assert list(bench.out.glob("models/net.air/air_weight/*"))
+    assert bench.sweep(2, 4, **options) == ([2], [2])
+    save(weight + 1)
+    assert bench.sweep(2, 4, **options) == ([2, 4], [2, 4])

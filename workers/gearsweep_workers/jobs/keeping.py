@@ -28,6 +28,7 @@ from gearsweep_workers.jobs.publishing import ModelFolder
 from gearsweep_workers.onnx.write import WEIGHTS_FILE
 
 _KEEP_DTYPE = "keep_dtype.txt"
+_GEAR_FILE = re.compile(r"(gear_\d+|merged|model)\.[^/]+$")
 
 
 class _Contents:
@@ -54,9 +55,10 @@ class _Contents:
                     tensor.ClearField("external_data")
                     tensor.raw_data = self._weight(place)
             return xxhash.xxh3_128_hexdigest(model.SerializeToString())
-        others = (each for each in self._paths if not re.match(r"(gear_\d+|merged)\.", each))
-        named = [each for each in others if each != path and _mentions(file, Path(each).name)]
-        return hash_files([file], repr([self[each] for each in named if path != _KEEP_DTYPE]))
+        # A GE gear names a file for each large weight.
+        others = [each for each in self._paths if not _GEAR_FILE.match(each)]
+        named = [n for n in others if _GEAR_FILE.match(path) and _mentions(file, Path(n).name)]
+        return hash_files([file], repr([self[each] for each in sorted(named)]))
 
 
 def keep_unchanged(
