@@ -7,36 +7,24 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import click
 
 import gearsweep
-from gearsweep.cli.flags import as_options, model_flags
+from gearsweep.cli.flags import SweepCommand, as_options
 from gearsweep.cli.reduce_command import reduce_command
 from gearsweep.cli.regression_commands import diff_command, report_command
 from gearsweep.common.display import printable
 from gearsweep.common.errors import UsageError
 from gearsweep_workers.contract.errors import ModelError
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 _LIBRARY_SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",  # Its idle threads spin as NumPy loads.
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own keeps some 80 MB that it has freed.
 }
-
-
-def _limits(command: F) -> F:
-    memory = "For each task, such as 8GB. Default: 85% of what the job may have."
-    workers = "The most tasks at work at once. Default: one a core."
-    command = click.option("--memory", metavar="SIZE", help=memory)(command)
-    timeout = "For making a model's gears, and for verifying them. Default: 1800."
-    command = click.option("--timeout", type=float, metavar="SECONDS", help=timeout)(command)
-    return click.option("--workers", type=int, help=workers)(command)
 
 
 class _Commands(click.Group):
@@ -55,17 +43,21 @@ class _Commands(click.Group):
             ctx.exit(_INTERRUPTED)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.replace("_", "-"),  # As ATC spells its flags.
+        "max_content_width": 100,
+    },
+)
 @click.version_option(gearsweep.__version__, prog_name="gearsweep")
 def commands() -> None:
     """Turn a zoo of ONNX and Ascend GE models into verified static-shape variants ("gears")."""
 
 
-@commands.command()
+@commands.command(cls=SweepCommand)
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@model_flags
-@click.option("--address", help="A Ray cluster: HOST:PORT, auto, or local. Default: this machine.")
-@_limits
 @click.option(
     "--only", multiple=True, metavar="GLOB", help="Convert only these, and keep the others' rows."
 )
@@ -78,16 +70,19 @@ def run(sources: tuple[str, ...], **flags: Any) -> None:
 
     Ray is used with --address, with `resources` in [compile], and for a sweep of over about
     50 s a core. A shorter one would spend much of its time on starting Ray.
+
+    Example: gearsweep run zoo --out gears --dynamic-batch-size 1,4,8
     """
     _exit_by(gearsweep.run(*sources, progress=True, **as_options(**flags)))
 
 
-@commands.command()
+@commands.command(cls=SweepCommand)
 @click.argument("model")
-@model_flags
-@_limits
 def convert(model: str, **flags: Any) -> None:
-    """Make the gears of one model, on this machine's cores and without Ray."""
+    """Make the gears of one model, on this machine's cores and without Ray.
+
+    Example: gearsweep convert bert.onnx --out gears --dim batch=1,4 --dim sequence=64,128
+    """
     _exit_by(gearsweep.convert(model, progress=True, **as_options(**flags)))
 
 

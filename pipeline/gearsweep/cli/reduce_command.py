@@ -14,7 +14,7 @@ _MOST_WORKERS = 4  # Beyond that, more checks at once save little time, and cost
 @click.argument("source", metavar="MODEL|SWEEP")
 @click.option("--out", required=True, type=Path, metavar="DIR", help="For the reduced model.")
 @click.option("--check", metavar="COMMAND", help="Fails on {model}, perhaps with {inputs}.")
-@click.option("--input_shape", "--input-shape", metavar="SHAPES", help="Sizes for its open dims.")
+@click.option("--input-shape", metavar="SHAPES", help="Sizes for its open dims.")
 @click.option("--data", metavar="PATH", help="Its inputs, as for `run`. Default: seeded ones.")
 @click.option("--model", "name", metavar="NAME", help="Of a sweep: the failed model.")
 @click.option("--gear", type=int, help="Of a sweep: the failed gear. Default: the first.")

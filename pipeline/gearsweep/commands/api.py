@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from gearsweep.commands.progress import Progress
 from gearsweep.common.errors import UsageError
-from gearsweep.common.locations import PathLike
+from gearsweep.common.keywords import SweepOptions
+from gearsweep.common.locations import PathLike, path_text
 from gearsweep.planning.request import SweepRequest, read_request
 from gearsweep.scheduling.scheduler import Scheduler
 
@@ -27,7 +27,7 @@ def run(
     force: bool = False,
     prune: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[SweepOptions],
 ) -> Sweep:
     """Sweep folders, files, globs, archives, URLs and manifests into `out`.
 
@@ -35,7 +35,10 @@ def run(
     wrong settings raise UsageError. Calling it again does only what is missing or has changed.
     """
     shown = Progress(progress)
-    groups = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)
+    groups = (
+        each if isinstance(each, Iterable) and not isinstance(each, str | bytes) else [each]
+        for each in sources
+    )
     request = read_request([source for group in groups for source in group], out, config, options)
     globs = tuple(glob.removeprefix("./") for glob in ([only] if isinstance(only, str) else only))
     return _sweep(replace(request, only=globs, force=force, prune=prune), shown)
@@ -48,13 +51,13 @@ def convert(
     config: PathLike | None = None,
     force: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[SweepOptions],
 ) -> Sweep:
     """Do for one file what `run` does, on this machine and without Ray.
 
     Return that file's rows. The folder's tables keep those of its other models too.
     """
-    if Path(model).is_dir():
+    if Path(path_text(model)).is_dir():
         raise UsageError(f"{model} is a folder: `run` sweeps folders")
     shown = Progress(progress)
     request = read_request([model], out, config, options)

@@ -22,9 +22,18 @@ _CREDENTIALS = re.compile(
 )
 
 
+def path_text(path: object) -> str:
+    if isinstance(path, str | os.PathLike):
+        return os.fsdecode(path)
+    raise UsageError(
+        f"this takes a path or a URL, and not a {type(path).__name__}: "
+        "for a model in memory, call gearsweep.make_gears, or save it first"
+    )
+
+
 def locate(text: PathLike, folder: str | None = None) -> str:
     """Return the absolute path or the URL that a user's spelling stands for."""
-    text = os.fspath(text)
+    text = path_text(text)
     if text.startswith("file://"):
         text = unquote(urlsplit(text).path)
     if re.match(r"[A-Za-z][\w+.-]*://", text):

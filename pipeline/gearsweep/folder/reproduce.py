@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from gearsweep.common.toml_text import toml_value
 from gearsweep_workers.contract.job import Job
-from gearsweep_workers.contract.options import FLAGS
+from gearsweep_workers.contract.settings import FLAGS
 
 
 def reproduce_command(name: str, job: Job, dim_names: list[str]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gearsweep.common.errors import UsageError
-from gearsweep.common.locations import PathLike, locate
+from gearsweep.common.locations import PathLike, locate, path_text
 from gearsweep.planning.config import blaming
 from gearsweep.planning.manifests import is_manifest, read_manifest
 from gearsweep.planning.naming import name_files
@@ -44,7 +44,7 @@ class Found:
 
 def discover(sources: Sequence[PathLike], output: str | None) -> list[Found]:
     """Return the files that may hold models, in the order of their names."""
-    if not sources or not all(map(os.fspath, sources)):
+    if not sources or not all(map(path_text, sources)):
         raise UsageError("name at least one model, folder, glob, archive or manifest")
     found: dict[str, Found] = {}
     roots = []

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from gearsweep.common.errors import warn
-from gearsweep.planning.config import MODEL_KEYS, blaming, read_layer
+from gearsweep.planning.config import blaming, read_layer
 from gearsweep.planning.user_tables import check_distinct, read_table
-from gearsweep_workers.contract.options import alternatives
-from gearsweep_workers.contract.settings import Layer
+from gearsweep_workers.contract.declaring import alternatives
+from gearsweep_workers.contract.settings import MODEL_KEYS, Layer
 from gearsweep_workers.contract.traffic import plain_title
 from gearsweep_workers.files import stores
 
 _PATH_COLUMNS = ("path", "model")
-_TEXT_KEYS = {"memory", "traffic", "ge.inputShape", "ge.dynamicDims"} | {
-    key
-    for key, kind in MODEL_KEYS.items()
-    if any(each is str or isinstance(each, str) for each in alternatives(kind))
+_KINDS = {  # A literal counts as its type.
+    key: {type(each) if isinstance(each, str | int) else each for each in alternatives(option.kind)}
+    for key, option in MODEL_KEYS.items()
 }
-_WHOLE_NUMBER_KEYS = ("opset", "max_gears", "dump_level", "dynamic_batch_size")
+_TEXT_KEYS = {key for key, option in MODEL_KEYS.items() if option.file or str in _KINDS[key]}
+_TEXT_KEYS |= {"ge.inputShape", "ge.dynamicDims"}
 _SPELLINGS = {key.lower(): key for key in (*_TEXT_KEYS, "ge.dynamicNodeType")}
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
@@ -86,13 +86,17 @@ def _column(title: str) -> str:
 
 
 def _value(key: str, cell: Any) -> Any:
-    if key in _WHOLE_NUMBER_KEYS and re.fullmatch(r"[0-9]+\.0", str(cell)):
+    if not (option := MODEL_KEYS.get(key.partition(".")[0])):
+        return cell
+    if re.fullmatch(r"[0-9]+\.0", str(cell)) and int in (*_KINDS.get(key, ()), *option.short_kinds):
         cell = str(cell).removesuffix(".0")  # pandas makes floats of a column that has gaps.
-    if not isinstance(cell, str) or key in _TEXT_KEYS or key.partition(".")[0] not in MODEL_KEYS:
+    if not isinstance(cell, str) or key in _TEXT_KEYS:
         return cell
     if cell.lower() in _BOOLEANS:
         return _BOOLEANS[cell.lower()]
     try:
         return tomllib.loads(f"value = {cell}")["value"]
     except tomllib.TOMLDecodeError:
+        if key in MODEL_KEYS and str in option.short_kinds and not cell.startswith(("[", "{")):
+            return cell
         raise ValueError(f"{key} is {cell!r}: write it as it would stand in the config") from None

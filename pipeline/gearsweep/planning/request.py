@@ -10,15 +10,17 @@ from typing import Any
 
 from gearsweep.common.errors import UsageError
 from gearsweep.common.locations import PathLike, locate
-from gearsweep.planning.config import Config, check_settings, load_config
+from gearsweep.planning.config import Config, load_config
 from gearsweep.planning.data import find_data, joined_stamp, stamp_of
 from gearsweep.planning.discovery import Found, discover
 from gearsweep.planning.entries import Entry, receipts_by_job
 from gearsweep.planning.naming import keep_names
+from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.contract.job import Job
 from gearsweep_workers.contract.options import TRAFFIC_LIMITS
-from gearsweep_workers.contract.settings import Layer, Rules, glob_start, matches, merge
+from gearsweep_workers.contract.settings import Layer, Rules, Settings, glob_start, matches, merge
 from gearsweep_workers.contract.versions import versions
+from gearsweep_workers.convert.checks import check_options
 from gearsweep_workers.files.names import is_archive, is_packed, readable
 from gearsweep_workers.jobs.output import Output
 
@@ -88,7 +90,7 @@ def make_jobs(request: SweepRequest, entries: Mapping[str, Entry]) -> list[Job]:
         settings = rules.settings(name, last=file.layers)
         if settings.hash not in checked:
             checked.add(settings.hash)
-            check_settings(settings, name if file.layers or rules.matching(name) else None)
+            _check_settings(settings, name if file.layers or rules.matching(name) else None)
         test_data = dict(file.test_data)
         job = Job(
             name,
@@ -110,8 +112,15 @@ def make_jobs(request: SweepRequest, entries: Mapping[str, Entry]) -> list[Job]:
         jobs.append(replace(job, stamp=joined_stamp(job.stamp, stamps)) if stamps else job)
     if any(job.rules for job in jobs):  # Which blocks bear on their models is not known yet.
         for pattern, layer in config.blocks:
-            check_settings(merge([config.top, layer]), pattern)
+            _check_settings(merge([config.top, layer]), pattern)
     return jobs
+
+
+def _check_settings(settings: Settings, model: str | None) -> None:
+    try:
+        check_options(settings.options)
+    except (InvalidGear, ValueError) as error:
+        raise UsageError(f"settings for {model}: {error}" if model else str(error)) from None
 
 
 def narrowed(jobs: Sequence[Job], only: Sequence[str]) -> list[Job]:

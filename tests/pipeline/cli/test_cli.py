@@ -1,7 +1,9 @@
 import json
 import os
 import pty
+import re
 import resource
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,6 +12,8 @@ from functools import partial
 import pytest
 
 import gearsweep
+from gearsweep_workers.contract.declaring import Topic
+from gearsweep_workers.contract.settings import FLAGS
 from support.zoos import batches, by_model, invoke, make_zoo, model_bytes, start, write
 
 
@@ -122,3 +126,22 @@ def test_the_demo_runs_on_ray_beside_a_users_own_modules(tmp_path):
     sweep = gearsweep.load(tmp_path / "gearsweep-demo/sweep")
     assert set(sweep.gears["verification"].to_pylist()) == {"passed"}
     assert all(":ray-" in worker for worker in sweep.models["worker"].to_pylist())
+
+
+def test_help_shows_each_flag_once_under_its_topic():
+    text = invoke("run", "--help").stdout
+    shown = re.findall(r"^  --([\w-]+)", text, re.MULTILINE)
+    assert len(shown) == len(set(shown))
+    assert {key.replace("_", "-") for key in FLAGS} < set(shown)
+    assert not re.search(r"--\w+_", text)
+    assert "--max-gears" in text.partition("Gears from traffic:")[2].partition("\n\n")[0]
+    assert "--address" not in invoke("convert", "--help").stdout
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("topic", Topic)
+def test_the_examples_in_the_help_are_taken(topic, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "lengths.csv", "sequence\n8\n")
+    result = invoke("convert", "absent.onnx", "--out", "out", *shlex.split(topic.value[1]))
+    assert "absent.onnx" in result.stderr  # The settings are read before the sources.

@@ -7,7 +7,9 @@ import pytest
 
 import gearsweep
 from gearsweep.common.toml_text import toml_value
-from gearsweep.planning.config import load_config, parse_size
+from gearsweep.planning.config import load_config
+from gearsweep_workers.contract.settings import MODEL_KEYS, SWEEP_KEYS
+from gearsweep_workers.contract.shorthands import byte_count
 from support.zoos import batches, by_model, invoke, make_zoo, write
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -126,7 +128,7 @@ def test_a_quoted_session_option_is_the_dotted_one():
 
 
 def test_sizes():
-    assert [parse_size(s) for s in ("8GB", "1.5 gib", "500M", "64")] == [8e9, 1.5 * 2**30, 5e8, 64]
+    assert list(map(byte_count, ("8GB", "1.5 gib", "500M", 10**8))) == [8e9, 1.5 * 2**30, 5e8, 1e8]
 
 
 def test_any_value_survives_being_written_as_toml():
@@ -151,3 +153,31 @@ def test_batch_axes_are_read_from_their_flag():
     assert top == {"batch_axes": {"state:0": 1, "scales": "none", "y": -1}}
     with pytest.raises(gearsweep.UsageError, match="not like state=1"):
         load_config(None, {"batch_axes": "state"})
+
+
+@pytest.mark.parametrize(
+    ("key", "short", "full"),
+    [
+        ("dim", "a=1,2; b = 3 4", {"a": [1, 2], "b": [3, 4]}),
+        ("dynamic_image_size", ((64, 64), (96, 96)), "64,64;96,96"),
+        ("io_layout", "NHWC;y=NCHW", {"*": "NHWC", "y": "NCHW"}),
+        ("require", "static,passed;static", ["passed", "static"]),
+        ("passes", "b:f;a:g", ["b:f", "a:g"]),
+        ("passes", shlex.quote, ["shlex:quote"]),
+        ("out_nodes", ("a:0", "b"), "a:0;b"),
+    ],
+)
+def test_a_shorthand_is_read_as_the_full_form(key, short, full):
+    assert load_config(None, {key: short}).top == {key: full}
+
+
+@pytest.mark.parametrize("key", [*MODEL_KEYS, *SWEEP_KEYS])
+def test_no_value_gets_an_error_other_than_a_usage_error(key):
+    odd = [-1, 0.5, True, "", "=", "a=1;a=2", [], [None], [[{}]], {}, {"a": None}, {"a": [{}]}]
+    refused = 0
+    for value in odd:
+        try:
+            load_config(None, {key: value})
+        except gearsweep.UsageError:
+            refused += 1
+    assert refused

@@ -2,11 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
+from gearsweep_workers.contract import shorthands
+from gearsweep_workers.contract.declaring import File, Flag, Topic
 from gearsweep_workers.contract.traffic import Traffic
 
+Count = Annotated[int, Meta(gt=0, lt=2**31)]
+Fraction = Annotated[float, Meta(ge=0)]
+Sizes = Annotated[str | None, shorthands.sizes]
+FileText = Annotated[str | None, File.TEXT]
 Emit = Literal["onnx", "air", "om", "om-compressed", "ge-text", "ge-onnx"]
 IoLayout = Literal["NCHW", "NHWC"]
 PinValue = bool | int | float | list[Any]
@@ -40,96 +47,100 @@ class GeOptions:
     dynamicNodeType: Literal[0, 1] | None = None
 
 
-class Flag(NamedTuple):
-    """Makes an option a flag too. The option's type says how the flag is read and spelled."""
-
-    help: str
-    metavar: str | None = None
-    multiple: bool = False
-
-
 @dataclass(frozen=True)
 class ModelOptions:
-    # Changes to the source, before anything else.
+    """`declaring.py` says what a field's annotation holds. Run `scripts/keywords` after a change.
+
+    The order of the fields is part of the settings' hash.
+    """
+
     out_nodes: Annotated[
         str | None,
+        Topic.PORTS,
         Flag("Cut the graph at tensors, or as for ATC: 'conv:0;split:1'.", "NAMES", True),
+        shorthands.names,
     ] = None
-    pin: Annotated[Pins, Flag("Make an input a constant.", "NAME=VALUE", multiple=True)] = field(
-        default_factory=dict
+    pin: Annotated[Pins, Flag("Make an input a constant.", "NAME=VALUE", True), shorthands.pins] = (
+        field(default_factory=dict)
     )
 
-    # Which gears.
     input_shape: Annotated[
-        str | None, Flag("As for ATC: 'image:-1,3,224,224;mask:-1,224'.", "SHAPES")
+        str | None, Topic.GEARS, Flag("As for ATC: 'image:-1,3,224,224;mask:-1,224'.", "SHAPES")
     ] = None
     input_shape_range: str | None = None
     input_format: Annotated[str | None, Flag("As for ATC: NCHW, NHWC, ND...", "FORMAT")] = None
-    dynamic_batch_size: Annotated[
-        str | None, Flag("A gear for each batch size: '1,4,8'.", "SIZES")
-    ] = None
+    dynamic_batch_size: Annotated[Sizes, Flag("A gear for each batch size: '1,4,8'.", "SIZES")] = (
+        None
+    )
     dynamic_image_size: Annotated[
-        str | None, Flag("A gear for each image size: '224,224;320,320'.", "SIZES")
+        Sizes, Flag("A gear for each image size: '224,224;320,320'.", "SIZES")
     ] = None
     dynamic_dims: Annotated[
-        str | None, Flag("A gear for each filling of the -1s: '1,64;4,128'.", "SIZES")
+        Sizes, Flag("A gear for each filling of the -1s: '1,64;4,128'.", "SIZES")
     ] = None
     ge: GeOptions = GeOptions()
     dim: Annotated[
         dict[str, list[int]],
-        Flag("A named dim's sizes. Repeat it for each combination.", "NAME=1,2,4", multiple=True),
+        Flag("A named dim's sizes. Repeat it for each combination.", "NAME=1,2,4", True),
+        shorthands.dims,
     ] = field(default_factory=dict)
     gears: list[ExplicitGear] = field(default_factory=list)
     traffic: Annotated[
-        Traffic | None, Flag("Choose the gears from a table of observed sizes.", "FILE")
+        Traffic | None, Topic.TRAFFIC, Flag("A table of observed sizes.", "FILE"), File.TRAFFIC
     ] = None
-    max_gears: Annotated[int, Flag("How many gears --traffic may choose (default 4).", "K")] = 4
+    max_gears: Annotated[Count, Flag("How many gears it may choose (default 4).", "K")] = 4
     multiple_of: Annotated[
-        dict[str, int], Flag("Hold a column of --traffic to multiples.", "NAME=32", multiple=True)
+        dict[str, Count], Flag("Hold a column to multiples.", "NAME=32", True), shorthands.multiples
     ] = field(default_factory=dict)
     check_padding: Annotated[
         bool | None, Flag("Try whether inputs can be padded to a gear, as --traffic does.")
     ] = None
 
-    # Dims that the model fixes. An input's batch axis is 0 unless named; "none" is no axis.
+    # An input's batch axis is 0 unless named; "none" is no axis.
     batch_axes: Annotated[
         dict[str, int | Literal["none"]],
-        Flag("A port's batch axis, or 'none' if it has no batch.", "NAME=AXIS", multiple=True),
+        Topic.FIXED_SIZES,
+        Flag("A port's batch axis, or 'none' if it has no batch.", "NAME=AXIS", True),
+        shorthands.axes,
     ] = field(default_factory=dict)
     change_fixed_dims: Annotated[
         bool, Flag("Where a fixed size can be read in two ways, take the likelier.")
     ] = False
 
     opset: Annotated[
-        int | None, Flag(f"Write gears in this ONNX opset, {OPSETS[0]} to {OPSETS[-1]}.", "N")
+        Annotated[int, Meta(ge=OPSETS[0], le=OPSETS[-1])] | None,
+        Topic.COMPILER,
+        Flag(f"Write gears in this ONNX opset, {OPSETS[0]} to {OPSETS[-1]}.", "N"),
     ] = None
     passes: Annotated[
         list[str],
-        Flag("A function of yours to run on each gear.", "MODULE:FUNCTION", multiple=True),
+        Flag("A function of yours to run on each gear.", "MODULE:FUNCTION", True),
+        shorthands.functions,
     ] = field(default_factory=list)
 
-    # Precision. A worker gets the text of each file.
     precision: Annotated[
-        Literal["fp16", "bf16"] | None, Flag("Narrow all that the measured error allows.")
+        Literal["fp16", "bf16"] | None, Topic.PRECISION, Flag("Narrow all that the error allows.")
     ] = None
     precision_mode: Annotated[str | None, Flag("As for ATC: force_fp16...", "MODE")] = None
     precision_mode_v2: Annotated[str | None, Flag("As for ATC: fp16, origin...", "MODE")] = None
-    keep_dtype: Annotated[str | None, Flag("As for ATC: nodes that stay float32.", "FILE")] = None
-    modify_mixlist: Annotated[str | None, Flag("As for ATC: a mixed mode's lists.", "FILE")] = None
+    keep_dtype: Annotated[FileText, Flag("As for ATC: nodes that stay float32.", "FILE")] = None
+    modify_mixlist: Annotated[FileText, Flag("As for ATC: a mixed mode's lists.", "FILE")] = None
     input_fp16_nodes: Annotated[str | None, Flag("As for ATC: 'image;mask'.", "NAMES")] = None
     output_type: Annotated[str | None, Flag("As for ATC: FP16, or 'node:0:FP16'.", "TYPE")] = None
 
-    # A worker gets a built-in target's name, or the text of a target file.
     layout: Annotated[
-        str, Flag("The target's layouts: onnx (default), nhwc, ascend, or a file.", "TARGET")
+        str,
+        Topic.COMPILER,
+        Flag("The target's layouts: onnx (default), nhwc, ascend, or a file.", "TARGET"),
+        File.NAME_OR_TEXT,
     ] = "onnx"
     io_layout: Annotated[
         IoLayout | dict[str, IoLayout] | None,
-        Flag("NCHW or NHWC, for image ports or a named one.", "[NAME=]LAYOUT", multiple=True),
+        Flag("NCHW or NHWC, for image ports or a named one.", "[NAME=]LAYOUT", True),
+        shorthands.layouts,
     ] = None
 
-    # What is written.
-    merge: Annotated[bool, Flag("Also write one model that picks its gear by shape.")] = False
+    merge: Annotated[bool, Topic.OUTPUT, Flag("Also write one model that picks a gear.")] = False
     weights: Annotated[
         Literal["shared", "embedded"],
         Flag("One weights file for all gears (default), or self-contained gears."),
@@ -138,26 +149,27 @@ class ModelOptions:
     dump_level: Annotated[Literal[1, 2, 3], Flag("The detail of a GE dump, as DUMP_GE_GRAPH.")] = 1
     dump_stages: Annotated[bool, Flag("Also write the graph after each stage.")] = False
 
-    # Verification. The tolerance is a fraction of each channel's largest magnitude.
-    verify: Annotated[bool, Flag("Run each gear against its source (default).")] = True
+    verify: Annotated[bool, Topic.CHECKS, Flag("Run each against its source (default).")] = True
     values: dict[str, InputValues] = field(default_factory=dict)
     tolerance: Annotated[
-        float | None, Flag("How far outputs may be off, as a fraction of their scale.", "FRACTION")
+        Fraction | None, Flag("The error allowed, over a channel's largest value.", "FRACTION")
     ] = None
     data: Annotated[
-        str | None, Flag("Real inputs, and golden outputs: a .npz, or a folder of samples.", "PATH")
+        str | None, Flag("Real inputs and outputs: a .npz, or a folder.", "PATH"), File.LOCATION
     ] = None
     require: Annotated[
         list[Literal["passed", "static"]],
-        Flag("Fail each gear that is not all of these.", "passed,static", multiple=True),
+        Flag("Fail each gear that is not all of these.", "passed,static", True),
+        shorthands.words,
     ] = field(default_factory=list)
 
     # Back ends come after the gears, and have no part in them.
     backend: Annotated[
         list[Literal["openvino", "qnn"]],
-        Flag("Compile and check each gear with openvino or qnn.", "NAME", multiple=True),
+        Flag("Compile and check each gear with openvino or qnn.", "NAME", True),
+        shorthands.words,
     ] = field(default_factory=list)
-    backend_tolerance: float | None = None
+    backend_tolerance: Fraction | None = None
 
     @property
     def sets_precision(self) -> bool:
@@ -168,21 +180,6 @@ class ModelOptions:
     def changes_ports(self) -> bool:
         own_pins = any(isinstance(gear.get("pin"), dict) for gear in self.gears)
         return bool(self.out_nodes or self.pin or own_pins)
-
-
-OPTION_TYPES: dict[str, Any] = get_type_hints(ModelOptions)
-FLAGS: dict[str, Flag] = {
-    name: get_args(kind)[1]
-    for name, kind in get_type_hints(ModelOptions, include_extras=True).items()
-    if get_origin(kind) is Annotated
-}
-
-
-def alternatives(kind: Any) -> list[Any]:
-    """Return the types of a union, with a literal's values in its place."""
-    if get_origin(kind) in (Union, UnionType, Literal):
-        return [each for part in get_args(kind) for each in alternatives(part)]
-    return [] if kind is NoneType else [kind]
 
 
 # Each way of asking, with the options that it can share a model with.

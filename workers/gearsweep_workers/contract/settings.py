@@ -7,12 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import xxhash
+from msgspec import Meta
 
-from gearsweep_workers.contract.options import TRAFFIC_LIMITS, ModelOptions, displaced_keys
+from gearsweep_workers.contract import shorthands
+from gearsweep_workers.contract.declaring import Flag, Topic, options_of
+from gearsweep_workers.contract.options import TRAFFIC_LIMITS, Count, ModelOptions, displaced_keys
 
+Seconds = Annotated[float, Meta(gt=0)]
 Layer = Mapping[str, Any]
 """Validated values by their keys in the config: the top level, or one block."""
 
@@ -23,11 +27,11 @@ class Compiler:
 
     name: ClassVar[str] = "compile"
 
-    command: list[str]
+    command: Annotated[list[str], Meta(min_length=1)]
     per: Literal["gear", "model"] = "gear"
     run: list[str] = field(default_factory=list)
     version: list[str] = field(default_factory=list)
-    timeout: float = 3600
+    timeout: Seconds = 3600
     resources: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -67,8 +71,16 @@ def backends_of(compiler: Compiler | None, names: Iterable[str]) -> list[Backend
 class Settings:
     options: ModelOptions
     compile: Compiler | None = None
-    timeout: float = 1800
-    memory: int | None = None
+    timeout: Annotated[
+        Seconds,
+        Topic.RESOURCES,
+        Flag("For making a model's gears, and for verifying them (default 1800).", "SECONDS"),
+    ] = 1800
+    memory: Annotated[
+        int | None,
+        Flag("For each task (default 85% of what the job may have).", "SIZE"),
+        shorthands.byte_count,
+    ] = None
 
     @cached_property
     def backends(self) -> list[Backend]:
@@ -97,6 +109,24 @@ class Settings:
     def options_hash(self) -> str:
         """Stands for what shapes the gears, whichever back ends follow."""
         return Settings(replace(self.options, backend=[], backend_tolerance=None)).hash
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    """The keys that only the top level of a config has."""
+
+    workers: Annotated[
+        Count | None, Topic.RESOURCES, Flag("The most tasks at once (default one a core).", "N")
+    ] = None
+    address: Annotated[str | None, Flag("A Ray cluster: HOST:PORT, auto or local.")] = None
+    known_failures: list[str] = field(default_factory=list)
+    models: list[dict[str, Any]] = field(default_factory=list)
+
+
+_OWN_KEYS = options_of(Settings, but={"options"})
+MODEL_KEYS = options_of(ModelOptions) | _OWN_KEYS
+SWEEP_KEYS = options_of(SweepSettings)
+FLAGS = {key: option for key, option in (MODEL_KEYS | SWEEP_KEYS).items() if option.flag}
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -166,5 +196,5 @@ def merge(layers: Iterable[Layer]) -> Settings:
         values = override(values, layer)
     if not values.get("traffic"):  # They are meant for the models that have it.
         values = {key: value for key, value in values.items() if key not in TRAFFIC_LIMITS}
-    own = {key: values.pop(key) for key in ("compile", "timeout", "memory") if key in values}
+    own = {key: values.pop(key) for key in _OWN_KEYS if key in values}
     return Settings(ModelOptions(**values), **own)

@@ -4,7 +4,7 @@ import pytest
 from gearsweep.cli.flags import as_options
 from gearsweep.common.errors import UsageError
 from gearsweep.planning.config import load_config
-from gearsweep_workers.contract.options import FLAGS
+from gearsweep_workers.contract.settings import FLAGS
 from support.graphs import convert, noise, parse, run
 
 DECODER = """g (float[B,S,4] x, float[B,P,4] past, bool[1] cached) => (float[B,T,4] present) {
