@@ -1,0 +1,1 @@
+"""Gears that a given NPU's compiler takes."""
