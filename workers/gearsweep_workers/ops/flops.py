@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 
 from gearsweep_workers.ir.dtypes import INT64_MAX, UNKNOWN, Type
 from gearsweep_workers.ir.graph import Model, Node
-from gearsweep_workers.ops import einsum
-from gearsweep_workers.ops.operators import (
-    BROADCASTS,
-    POOLS,
-    RECURRENT,
-    REDUCTIONS,
-    UNARY,
-    family,
-    schema,
-)
+from gearsweep_workers.ops import axes, operators
+from gearsweep_workers.ops.operators import CONVOLUTIONS, NotConstant, family
 
-_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
-_PRODUCTS = family("Gemm MatMul MatMulInteger QLinearMatMul com.microsoft.MatMulNBits")
-_PER_OUTPUT = (UNARY | BROADCASTS) - {"Cast", "Identity"}
-_PER_INPUT = (REDUCTIONS | POOLS) | family(
-    """BatchNormalization GlobalAveragePool GlobalMaxPool GroupNormalization InstanceNormalization
-    LayerNormalization LogSoftmax RMSNormalization Softmax"""
+_PER_OUTPUT = (operators.UNARY | operators.BROADCASTS) - {"Cast", "Identity"}
+_PER_INPUT = (operators.REDUCTIONS | operators.POOLS | operators.GLOBAL_POOLS).union(
+    operators.CHANNEL_NORMS, {*axes.keeping_shape()} - operators.MOVES - operators.QUANTISERS
 )
-_WITHOUT_A_FORMULA = family("Attention DeformConv Det DFT STFT")
+WITHOUT_A_FORMULA = family("Attention DeformConv Det DFT STFT")
 """Standard operators that do too much arithmetic to be left out of a total."""
+COUNTED = _PER_OUTPUT.union(_PER_INPUT, CONVOLUTIONS, axes.PRODUCTS, operators.RECURRENT)
 
 
 class UnknownFigure(Exception):
@@ -37,7 +27,7 @@ class UnknownFigure(Exception):
 def if_known(figure: Callable[[], int]) -> int | None:
     try:
         return min(figure(), INT64_MAX)
-    except UnknownFigure:
+    except (UnknownFigure, NotConstant):
         return None
 
 
@@ -64,27 +54,25 @@ def _node_flops(model: Model, node: Node) -> int:
         return static_type(model, name).dims
 
     op = node.qualified_op
+    if op == "com.microsoft.MatMulNBits":
+        return 2 * dims(node.inputs[0])[-1] * math.prod(dims(node.outputs[0]))
+    if op not in COUNTED:
+        if node.domain or op in WITHOUT_A_FORMULA or not operators.schema(op, model.opsets[""]):
+            raise UnknownFigure
+        return 0
     if op in _PER_OUTPUT:
         return math.prod(dims(node.outputs[0]))
     if op in _PER_INPUT:
         return math.prod(dims(node.inputs[0]))
-    if op in _PRODUCTS:
-        inner = dims(node.inputs[0])[0 if node.attrs.get("transA") else -1]
-        return 2 * inner * math.prod(dims(node.outputs[0]))
-    if op in _CONVOLUTIONS:
-        window = math.prod(dims(node.input(_CONVOLUTIONS[op]))[1:])
-        return 2 * window * math.prod(dims(node.outputs[0]))
-    if op == "ConvTranspose":
-        return 2 * math.prod(dims(node.inputs[1])[1:]) * math.prod(dims(node.inputs[0]))
-    if op in RECURRENT:
+    if op in CONVOLUTIONS:
+        window = math.prod(dims(node.input(CONVOLUTIONS[op]))[1:])
+        positions = node.inputs[0] if op == "ConvTranspose" else node.outputs[0]
+        return 2 * window * math.prod(dims(positions))
+    if op in operators.RECURRENT:
         weights = math.prod(dims(node.inputs[1])) + math.prod(dims(node.inputs[2]))
         return 2 * weights * math.prod(dims(node.inputs[0])[:2])
-    if op == "Einsum":
-        sizes: dict[str | int, int] = {}
-        for term, shape in zip(einsum.terms(node)[0], map(dims, node.inputs), strict=False):
-            labelled = zip(einsum.labels(term, len(shape)), shape, strict=False)
-            sizes |= {label: size for label, size in labelled if size != 1}
-        return 2 * math.prod(sizes.values())
-    if node.domain or op in _WITHOUT_A_FORMULA or schema(op, model.opsets[""]) is None:
-        raise UnknownFigure
-    return 0
+    sizes: dict[Hashable, int] = {}
+    for at, labels in axes.product_labels(axes.ModelFacts(model), node).inputs.items():
+        labelled = zip(labels, dims(node.inputs[at]), strict=False)
+        sizes |= {label: size for label, size in labelled if size != 1}
+    return 2 * math.prod(sizes.values())

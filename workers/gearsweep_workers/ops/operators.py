@@ -38,6 +38,29 @@ RECURRENT = family("GRU LSTM RNN")
 POOLS = family("AveragePool LpPool MaxPool")
 RETIRED_UNARY = family("Affine ParametricSoftplus Scale ScaledTanh")
 """ONNX has dropped their schemas, but ONNX Runtime runs them up to opset 9."""
+RUNTIME_QUANTISED = frozenset(
+    f"{RUNTIME_DOMAIN}.QLinear{op}" for op in family("Add LeakyRelu Mul Sigmoid Where")
+)
+ELEMENTWISE = (UNARY | BROADCASTS | RETIRED_UNARY | RUNTIME_QUANTISED).union(
+    family("Bernoulli Dropout Expm1 Log1p RandomNormalLike RandomUniformLike"),
+    family("RegexFullMatch StringConcat"),
+    (f"{RUNTIME_DOMAIN}.{op}" for op in family("BiasGelu FastGelu Gelu QuickGelu")),
+)
+GLOBAL_POOLS = family("GlobalAveragePool GlobalLpPool GlobalMaxPool")
+CHANNEL_NORMS = family("BatchNormalization GroupNormalization InstanceNormalization")
+LAYER_NORMS = family("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+QUANTISERS = family("DequantizeLinear QuantizeLinear")
+CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
+"""Each with the position of its filter."""
+MOVES = RESHAPES | family(
+    """Compress DepthToSpace Expand Gather GatherElements GatherND Identity Pad ReverseSequence
+    Slice SpaceToDepth Split Tile Transpose Trilu"""
+)
+"""They compute nothing: their results hold elements of their first input, or a filling."""
+MERGES = family("Concat Max Min Where")
+"""Their result holds elements of any of their inputs."""
+EXTREMES = family("ArgMax ArgMin GlobalMaxPool MaxPool ReduceMax ReduceMin")
+"""They give the largest or smallest element along some axes, or its position."""
 
 
 @cache

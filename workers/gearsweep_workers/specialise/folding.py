@@ -11,7 +11,7 @@ from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, Tensor, numpy_type
 from gearsweep_workers.ops import operators
 from gearsweep_workers.specialise.inference import Inference, lone_node_model, node_key
-from gearsweep_workers.specialise.kernels import KERNELS, MOVES, NATIVE_TYPES
+from gearsweep_workers.specialise.kernels import KERNELS, NATIVE_TYPES
 from gearsweep_workers.specialise.typed_node import Fact, TypedNode, fact_of
 
 MAX_STORED_ELEMENTS = 1 << 14
@@ -20,9 +20,9 @@ _MAX_READ_ELEMENTS = 1 << 20
 _MAX_COMPUTED_ELEMENTS = 1 << 24
 _MAX_WIDENED_ELEMENTS = 8
 # Not quantisation or random operators, nor kernels such as Conv, where runtimes differ in detail.
-_REARRANGEMENTS = frozenset(MOVES) | operators.family(
-    """Cast Compress ConstantOfShape EyeLike GatherElements GatherND NonZero OneHot Pad Range
-    ReverseSequence Scatter ScatterElements ScatterND Split TopK Trilu Unique Where"""
+_REARRANGEMENTS = operators.MOVES | operators.family(
+    """Cast Concat ConstantOfShape EyeLike NonZero OneHot Range Scatter ScatterElements ScatterND
+    TopK Unique Where"""
 )
 _ARITHMETIC = (operators.UNARY | operators.BROADCASTS | operators.REDUCTIONS) | operators.family(
     "ArgMax ArgMin CumProd CumSum Einsum MatMul NonMaxSuppression"

@@ -7,6 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from gearsweep_workers.ir.dtypes import Dim, DType, Type
+from gearsweep_workers.ops.axes import described_in_full
 from gearsweep_workers.ops.operators import POOLS, RETIRED_UNARY
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.specialise import ml_shapes, runtime_shapes
@@ -143,7 +144,8 @@ RULES: dict[str, ShapeRule] = table(
     ("Resize Upsample", _resize),
     (POOLS, _pool),
     (RETIRED_UNARY, same_as_input),
-    ("GroupNormalization ImageScaler MeanVarianceNormalization ThresholdedRelu", same_as_input),
+    ("GroupNormalization ImageScaler ThresholdedRelu", same_as_input),
+    (described_in_full(), same_as_input),
     ml_shapes.RULES,
     runtime_shapes.RULES,
 )

@@ -8,11 +8,12 @@ import numpy as np
 from gearsweep_workers.ir.dtypes import FLOATS
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.tensors import Array
+from gearsweep_workers.ops.axes import ModelFacts, worked_axes
 from gearsweep_workers.ops.operators import (
+    EXTREMES,
     RESHAPES,
     UNARY,
     NotConstant,
-    argument,
     family,
     is_random,
 )
@@ -20,7 +21,7 @@ from gearsweep_workers.runtimes.compare import magnitudes, widened
 from gearsweep_workers.verify.leaks import Side, cropped
 from gearsweep_workers.verify.signs import THRESHOLDS, varying
 
-_PICKS_ALONG_AXES = family("ArgMax ArgMin GlobalMaxPool Hardmax MaxPool ReduceMax ReduceMin TopK")
+_PICKS_ALONG_AXES = EXTREMES | {"Hardmax", "TopK"}
 _HIDES = THRESHOLDS | _PICKS_ALONG_AXES | {"Equal"}
 _MAY_SATURATE = UNARY | {"Clip", "Softmax"}
 _HANDS_ON = RESHAPES | family("Cast Expand Max")
@@ -98,10 +99,8 @@ def _picked_axes(node: Node, gear: Model, shape: tuple[int, ...], side: Side) ->
         return [axis for axis in range(2, len(shape)) if _overhangs(node, axis, shape, side)]
     if node.op == "GlobalMaxPool":
         return range(2, len(shape))
-    if not node.op.startswith("Reduce"):
-        return [node.attrs.get("axis", 0 if node.op.startswith("Arg") else -1)]
     try:
-        return argument(node, "axes", gear.opsets[""], gear.constants) or range(len(shape))
+        return worked_axes(ModelFacts(gear), node)
     except NotConstant:
         return range(len(shape))
 

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 from gearsweep_workers.ir.dtypes import FLOATS, Dim, Shape
 from gearsweep_workers.ir.graph import Model, Node
-from gearsweep_workers.ops.operators import RECURRENT, RESHAPES, family
+from gearsweep_workers.ops.axes import ModelFacts, recurrent_labels, worked_axes
+from gearsweep_workers.ops.operators import MERGES, MOVES, RECURRENT, family
 
-_PASSES_FIRST_INPUT = RESHAPES | family(
-    "Abs Cast Clip Expand Gather GatherElements GatherND Identity Pad Slice Split Tile Transpose"
-)
-_PASSES_ANY_INPUT = family("Concat Max Min Where")
+_PASSES_FIRST_INPUT = MOVES | family("Abs Cast CastLike Clip")
 _INDEXES_AN_AXIS = family("Gather GatherElements Scatter ScatterElements")
 _EMBEDDING_TABLES = {0: 2, 1: 4, 8: 3}  # EmbedLayerNormalization's ids and their tables.
 
@@ -48,7 +46,7 @@ def _accepted(model: Model, node: Node, position: int) -> tuple[int, Dim]:
     if not data:
         return 0, None
     if op in _INDEXES_AN_AXIS and position == 1:
-        return 0, data[node.attrs.get("axis", 0)]
+        return 0, data[worked_axes(ModelFacts(model), node)[0]]
     if op == "com.microsoft.GatherBlockQuantized" and position == 1:
         return 0, data[node.attrs.get("gather_axis", 0)]
     if op in ("GatherND", "ScatterND") and position == 1:
@@ -61,7 +59,7 @@ def _accepted(model: Model, node: Node, position: int) -> tuple[int, Dim]:
     if op == "RoiAlign" and position == 2:
         return 0, data[0]
     if op in RECURRENT and position == 4:
-        steps = data[1 if node.attrs.get("layout") else 0]
+        steps = data[recurrent_labels(node).inputs[0].index("time")]
         return 1, steps + 1 if isinstance(steps, int) else None
     return 0, None
 
@@ -69,7 +67,7 @@ def _accepted(model: Model, node: Node, position: int) -> tuple[int, Dim]:
 def _passed_on(model: Model, node: Node, position: int) -> Iterator[tuple[str, int]]:
     """Yield the values that hold an input's elements, and what has been added to each."""
     op = node.qualified_op
-    if op in _PASSES_ANY_INPUT or (op in _PASSES_FIRST_INPUT and position == 0):
+    if op in MERGES or (op in _PASSES_FIRST_INPUT and position == 0):
         yield from ((name, 0) for name in node.outputs)
     elif op in ("Loop", "Scan") and position < len(node.graphs["body"].inputs):
         yield node.graphs["body"].inputs[position], 0

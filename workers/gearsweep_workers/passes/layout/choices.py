@@ -5,9 +5,10 @@ from functools import cached_property
 from itertools import starmap
 
 from gearsweep_workers.ir.dtypes import Shape
+from gearsweep_workers.ops.operators import NotConstant
 from gearsweep_workers.packing.names import ND, PLAIN, named_layout
 from gearsweep_workers.packing.recipes import BLOCKED, Layout, as_is, is_filter_format, is_solid
-from gearsweep_workers.passes.layout.families import NodeFacts, Unknown
+from gearsweep_workers.passes.layout.families import NodeFacts
 from gearsweep_workers.passes.layout.network import Network, Operator
 from gearsweep_workers.passes.layout.rules import UNCHANGED, Aligned, LayoutPlan, LayoutRule, Wished
 from gearsweep_workers.passes.layout.target import Target, Wish
@@ -82,7 +83,7 @@ class LayoutChoices:
                 return self._tie_rule(operator)
             if node and node.domain == dialect.domain and node.op in dialect.rules:
                 return dialect.rules[node.op](NodeFacts(node, self.network.model))
-        except Unknown:
+        except NotConstant:
             pass
         return None
 

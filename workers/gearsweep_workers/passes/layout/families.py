@@ -10,11 +10,12 @@ from typing import Any, cast
 from gearsweep_workers.ir.dtypes import UNKNOWN, Shape
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Tensor
+from gearsweep_workers.ops.operators import NotConstant
 from gearsweep_workers.packing.recipes import Dims, is_solid
 from gearsweep_workers.passes.layout.rules import Aligned, LayoutRule, PadValues, Regrouped, Restate
 
 
-class Unknown(Exception):
+class Unknown(NotConstant):
     """A rank or an argument that a rule needs is not known, so the operator stays as it is."""
 
 

@@ -10,7 +10,9 @@ from typing import Any, cast
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import OUR_DOMAIN, Model, Node
 from gearsweep_workers.ir.tensors import Tensor
+from gearsweep_workers.ops import axes as stated
 from gearsweep_workers.ops import operators
+from gearsweep_workers.ops.axes import ModelFacts
 from gearsweep_workers.ops.loops import LoopPorts
 from gearsweep_workers.ops.operators import family
 from gearsweep_workers.ops.tables import table
@@ -44,10 +46,11 @@ def _opset(model: Model) -> int:
 
 
 def _argument(facts: NodeFacts, name: str) -> list[Any] | None:
-    try:
-        return operators.argument(facts.node, name, _opset(facts.model), facts.model.constants)
-    except operators.NotConstant:
-        raise Unknown from None
+    return ModelFacts(facts.model).argument(facts.node, name)
+
+
+def _worked_axes(facts: NodeFacts) -> list[int]:
+    return facts.axes(stated.worked_axes(ModelFacts(facts.model), facts.node))
 
 
 def _moved_axis(axis: int) -> Restate:
@@ -55,10 +58,17 @@ def _moved_axis(axis: int) -> Restate:
 
 
 def _one_axis(
-    facts: NodeFacts, default: int, padding: PadValues = PadValues.UNSAFE, inputs: Dims = (0,)
+    facts: NodeFacts, padding: PadValues = PadValues.UNSAFE, inputs: Dims = (0,)
 ) -> Aligned:
-    axis = facts.axis(facts.node.attrs.get("axis", default))
+    [axis] = _worked_axes(facts)
     return along(facts, [axis], _moved_axis(axis), padding, inputs)
+
+
+def _by_its_row(facts: NodeFacts) -> Aligned:
+    axes, argument = _worked_axes(facts), stated.ALONG[facts.node.op].argument
+    if argument == "axis":
+        return _one_axis(facts)
+    return _plain_only(along(facts, axes, lambda placed: {argument: placed.axes(axes)}))
 
 
 def _plain_only(rule: Aligned) -> Aligned:
@@ -84,10 +94,9 @@ def _fill(facts: NodeFacts) -> Aligned | None:
 
 
 def _reduce(facts: NodeFacts) -> Aligned | None:
-    op, listed = facts.node.op, _argument(facts, "axes")
-    if not listed and facts.node.attrs.get("noop_with_empty_axes"):
+    op, axes = facts.node.op, _worked_axes(facts)
+    if not axes:
         return None
-    axes = facts.axes(listed or range(len(facts.shape(0))))
 
     def restate(placed: Placement) -> dict[str, Any]:
         return {"axes": sorted(placed.axes(axes))} | ({"keepdims": 1} if placed.is_blocked else {})
@@ -97,7 +106,7 @@ def _reduce(facts: NodeFacts) -> Aligned | None:
 
 
 def _arg_reduce(facts: NodeFacts) -> Aligned:
-    axis = facts.axis(facts.node.attrs.get("axis", 0))
+    [axis] = _worked_axes(facts)
     return _plain_only(families.reducing(facts, [axis], _moved_axis(axis)))
 
 
@@ -137,14 +146,14 @@ def _slice(facts: NodeFacts) -> Aligned:
 
 
 def _gather(facts: NodeFacts) -> Aligned | None:
-    axis, rank = facts.axis(facts.node.attrs.get("axis", 0)), len(facts.shape(1))
+    [axis], rank = _worked_axes(facts), len(facts.shape(1))
     if rank == 0:
         return _plain_only(families.reducing(facts, [axis], _moved_axis(axis)))
     return along(facts, [axis], _moved_axis(axis)) if rank == 1 else None
 
 
 def _by_elements(facts: NodeFacts) -> Aligned:
-    return _plain_only(_one_axis(facts, 0, inputs=tuple(facts.inputs)))
+    return _plain_only(_one_axis(facts, inputs=tuple(facts.inputs)))
 
 
 def _tile(facts: NodeFacts) -> Aligned:
@@ -156,18 +165,17 @@ def _tile(facts: NodeFacts) -> Aligned:
 def _pad(facts: NodeFacts) -> Aligned:
     has_value = facts.node.input(2) and (not facts.constant(2) or any(facts.values(2)))
     padding = PadValues.UNSAFE if has_value or facts.node.attrs.get("value") else PadValues.ZERO
-    pads, every = _argument(facts, "pads") or [], range(len(facts.shape(0)))
-    axes = facts.axes(_argument(facts, "axes") or every)
-    sides = [dict(zip(axes, side, strict=False)) for side in (pads, pads[len(axes) :])]
-    before, after = ([side.get(axis, 0) for axis in every] for side in sides)
+    amounts = stated.pad_amounts(ModelFacts(facts.model), facts.node)
+    every = range(len(facts.shape(0)))
+    before, after = ([amounts.get(axis, (0, 0))[side] for axis in every] for side in (0, 1))
 
     def restate(placed: Placement) -> dict[str, Any]:
         # All axes are listed, since ONNX Runtime's optimiser moves Transposes on that assumption.
         first, last = placed.per_axis(before, 0), placed.per_axis(after, 0)
         listed = {"axes": list(range(len(first)))} if facts.node.input(3) else {}
-        return {"pads": first + last} | listed
+        return {stated.pads_argument(facts.node): first + last} | listed
 
-    return along(facts, [axis for axis in every if before[axis] or after[axis]], restate, padding)
+    return along(facts, _worked_axes(facts), restate, padding)
 
 
 def _resize(facts: NodeFacts) -> Aligned | None:
@@ -175,16 +183,13 @@ def _resize(facts: NodeFacts) -> Aligned | None:
     if attrs.get("coordinate_transformation_mode", "").startswith("tf_"):
         return None
     restate: Restate
+    axes = facts.axes(attrs["axes"]) if "axes" in attrs else _worked_axes(facts)
     if "axes" in attrs:
-        axes = facts.axes(attrs["axes"])
         restate = lambda placed: {"axes": placed.axes(axes)}  # noqa: E731
     elif scales := _argument(facts, "scales"):
-        axes = [axis for axis, scale in enumerate(scales) if scale != 1]
         restate = partial(_moved_scales, scales, is_attribute="scales" in attrs)
-    elif attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch":
-        sizes = _argument(facts, "sizes") or []
-        axes = [axis for axis, size in enumerate(sizes) if size != shape[axis]]
-        restate = partial(_moved_sizes, sizes)
+    elif not stated.keeps_aspect_ratio(facts.node):
+        restate = partial(_moved_sizes, _argument(facts, "sizes") or [])
     else:
         return None
     rule = along(facts, axes, restate)
@@ -206,47 +211,36 @@ def _moved_sizes(sizes: list[int], placed: Placement) -> dict[str, Any]:
     return {"sizes": list(placed.result) if placed.is_blocked else placed.per_axis(sizes, 1)}
 
 
-def _trailing(facts: NodeFacts, default: int, same: Callable[[Dims], object]) -> Aligned:
+def _trailing(facts: NodeFacts, same: Callable[[Dims], object]) -> Aligned:
     """The operator works on all axes from `axis` on, so these must stay at the end."""
-    axis = facts.axis(facts.node.attrs.get("axis", default))
-    trailing = tuple(range(axis, len(facts.shape(0))))
+    trailing = tuple(_worked_axes(facts))
     rule = along(facts, trailing, padding=PadValues.UNSAFE)
-    wanted = same(trailing)
+    axis, wanted = len(rule.frame) - len(trailing), same(trailing)
     return replace(rule, takes=lambda frame: is_plain(frame) and same(frame.order[axis:]) == wanted)
 
 
 def _softmax(facts: NodeFacts) -> Aligned:
-    if _opset(facts.model) >= 13:
-        return _one_axis(facts, -1, PadValues.FINITE)
-    return _trailing(facts, 1, tuple if facts.node.op == "Hardmax" else set)  # The first tie wins.
+    if _opset(facts.model) >= stated.ONE_AXIS_SOFTMAX:
+        return _one_axis(facts, PadValues.FINITE)
+    return _trailing(facts, tuple if facts.node.op == "Hardmax" else set)  # The first tie wins.
 
 
 def _layer_norm(facts: NodeFacts) -> Aligned | None:
-    rule = _trailing(facts, -1, set)
+    rule = _trailing(facts, set)
     parameters = {port: facts.shape(port) for port in facts.inputs[1:]}
     if len(rule.along) > 1 and all(len(shape) == len(rule.along) for shape in parameters.values()):
         return replace(rule, shapes={**rule.shapes, **parameters})  # They are permuted to match.
-    rule = _trailing(facts, -1, tuple)
+    rule = _trailing(facts, tuple)
     is_shared = all(len(facts.shape(port)) <= len(rule.along) for port in facts.inputs[1:])
     return rule if is_shared else None
 
 
-def _mean_variance(facts: NodeFacts) -> Aligned:
-    axes = facts.axes(facts.node.attrs.get("axes", (0, 2, 3)))
-    return _plain_only(along(facts, axes, lambda placed: {"axes": placed.axes(axes)}))
-
-
-def _cumulative(facts: NodeFacts) -> Aligned:
-    axis = facts.axis(facts.values(1)[0])
-    return along(facts, [axis], _moved_axis(axis), PadValues.UNSAFE)
-
-
 def _quantise(facts: NodeFacts) -> Aligned:
     if facts.node.attrs.get("block_size"):
-        return _plain_only(_one_axis(facts, 1, inputs=tuple(facts.inputs)))
-    if facts.shape(1) in ((), (1,)):
-        return along(facts, (), padding=PadValues.FINITE)
-    return _one_axis(facts, 1, PadValues.FINITE)
+        return _by_elements(facts)
+    if _worked_axes(facts):
+        return _one_axis(facts, PadValues.FINITE)
+    return along(facts, (), padding=PadValues.FINITE)
 
 
 def _dynamic_quantise(facts: NodeFacts) -> Aligned:
@@ -277,11 +271,9 @@ _RULES: dict[str, families.Row] = table(
     (operators.RESHAPES, families.regrouping),
     ("Hardmax LogSoftmax Softmax", _softmax),
     ("LayerNormalization RMSNormalization", _layer_norm),
-    ("LpNormalization", partial(_one_axis, default=-1)),
-    ("TopK", lambda facts: _plain_only(_one_axis(facts, -1))),
-    ("MeanVarianceNormalization", _mean_variance),
-    ("CumSum", _cumulative),
-    ("DequantizeLinear QuantizeLinear", _quantise),
+    (stated.described_in_full(), _by_its_row),
+    ("TopK", lambda facts: _plain_only(_one_axis(facts))),
+    (operators.QUANTISERS, _quantise),
     ("DynamicQuantizeLinear", _dynamic_quantise),
 )
 
@@ -290,7 +282,7 @@ def _permutation(node: Node, model: Model) -> Dims | None:
     shape = model.type(node.inputs[0]).shape
     if shape is None:
         return None
-    perm = tuple(node.attrs.get("perm", reversed(range(len(shape)))))
+    perm = stated.permutation(node, len(shape))
     return perm if sorted(perm) == list(range(len(shape))) else None
 
 

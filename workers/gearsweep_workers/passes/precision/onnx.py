@@ -7,7 +7,7 @@ from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import DType, dtype_name
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ops.loops import LoopPorts
-from gearsweep_workers.ops.operators import RECURRENT, RESHAPES, family
+from gearsweep_workers.ops.operators import EXTREMES, MERGES, MOVES, RECURRENT, family
 from gearsweep_workers.ops.signatures import onnx_signature, positions
 from gearsweep_workers.passes.precision.dialect import (
     OnnxForm,
@@ -16,12 +16,8 @@ from gearsweep_workers.passes.precision.dialect import (
     output_slots,
 )
 
-EXACT = RESHAPES | family(
-    """Abs ArgMax ArgMin Cast Clip Compress Concat DepthToSpace Expand Gather GatherElements
-    GatherND GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu
-    ReverseSequence Shape Size Slice SpaceToDepth Split Tile Transpose Trilu Where"""
-)
-_FOLLOW_UNDECLARED = family(
+EXACT = MOVES | MERGES | EXTREMES | family("Abs Cast Clip Neg Relu Shape Size")
+FOLLOW_UNDECLARED = family(
     """Bernoulli BitCast EyeLike LinearAttention OptionalGetElement RandomNormalLike
     RandomUniformLike"""
 )
@@ -121,7 +117,7 @@ def _narrow_ports(
     op: str, opset: int, dtype: int, inputs: _PortTypes, outputs: _PortTypes
 ) -> list[int] | str:
     signature = onnx_signature(op, opset)
-    if signature is None or op in _FOLLOW_UNDECLARED:
+    if signature is None or op in FOLLOW_UNDECLARED:
         return "its types are not declared"
     if DType.UNDEFINED in inputs + outputs:
         return "it has a port that is not a tensor of a known type"

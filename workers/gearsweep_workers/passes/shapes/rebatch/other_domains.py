@@ -4,33 +4,16 @@ Those that quantise dynamically have no rule on purpose: a batch would share one
 """
 
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.axes import ONE_AXIS_SOFTMAX, rank_of, trailing
 from gearsweep_workers.ops.operators import ML_DOMAIN, RUNTIME_DOMAIN, family
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.passes.shapes.rebatch import axes
-from gearsweep_workers.passes.shapes.rebatch.axes import (
-    AxesOf,
-    AxisLabels,
-    all_but,
-    rank_of,
-    rows,
-    unless,
-)
+from gearsweep_workers.passes.shapes.rebatch.axes import AxesOf, AxisLabels, all_but, rows, unless
 from gearsweep_workers.passes.shapes.rebatch.tracer import BatchTracer, NoRule
 
 
 def _all_rows(tracer: BatchTracer, node: Node) -> AxisLabels:
     return rows(*range(len(node.inputs)))(tracer, node)
-
-
-def _fused_matmul(tracer: BatchTracer, node: Node) -> AxisLabels:
-    if node.attrs.get("transBatchA") or node.attrs.get("transBatchB"):
-        raise NoRule
-    plain = axes.matmul(1)(tracer, node)
-    inputs = [
-        [*labels[:-2], *reversed(labels[-2:])] if node.attrs.get(flag) else labels
-        for labels, flag in zip(plain.inputs, ("transA", "transB"), strict=True)
-    ]
-    return plain._replace(inputs=inputs)
 
 
 def _quantised_concat(tracer: BatchTracer, node: Node) -> AxisLabels:
@@ -40,9 +23,8 @@ def _quantised_concat(tracer: BatchTracer, node: Node) -> AxisLabels:
 
 
 def _quantised_softmax(tracer: BatchTracer, node: Node) -> AxisLabels:
-    rank = rank_of(tracer, node.inputs[0])
-    axis = node.attrs.get("axis", -1) % rank
-    return all_but(tracer, node, [axis] if node.attrs["opset"] >= 13 else range(axis, rank))
+    worked = trailing(tracer, node)
+    return all_but(tracer, node, worked[:1] if node.attrs["opset"] >= ONE_AXIS_SOFTMAX else worked)
 
 
 def _attention(tracer: BatchTracer, node: Node) -> AxisLabels:
@@ -94,14 +76,9 @@ RUNTIME_AXES: dict[str, AxesOf] = table(
     ("QLinearSoftmax", _quantised_softmax),
     ("RotaryEmbedding", unless(lambda t, node: rank_of(t, node.input(1)) != 2, rows(0, 1))),
     ("DequantizeLinear QuantizeLinear", axes.quantise),
-    ("FusedGemm QGemm", axes.gemm),
-    ("FusedMatMul TransposeMatMul", _fused_matmul),
-    ("Inverse Trilu", axes.matrices),
-    ("MatMulBnb4 MatMulNBits", axes.along(-1)),
-    ("MatMulInteger16 MatMulIntegerToFloat", axes.matmul(1)),
+    ("Inverse Trilu", lambda tracer, node: all_but(tracer, node, [-2, -1])),
+    ("MatMulBnb4 MatMulNBits", lambda tracer, node: all_but(tracer, node, [-1])),
     ("SkipLayerNormalization SkipSimplifiedLayerNormalization", axes.layer_norm),
-    ("BiasGelu FastGelu Gelu QuickGelu", axes.elementwise),
-    ("QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearWhere", axes.elementwise),
     ("NhwcMaxPool QLinearAveragePool QLinearConv QLinearGlobalAveragePool", rows(0)),
     domain=RUNTIME_DOMAIN,
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from gearsweep_workers.ir.edits import recast
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.axes import ALONG, resize_axes, worked_axes
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.passes.shapes.rebatch import axes as labelled
 from gearsweep_workers.passes.shapes.rebatch import other_domains
@@ -172,14 +173,8 @@ def _tile(tracer: BatchTracer, node: Node) -> None:
 
 
 def _resize(tracer: BatchTracer, node: Node) -> None:
-    before, after = tracer.dims(node.inputs[0]), tracer.dims(node.outputs[0])
-    listed = [axis % len(before) for axis in node.attrs.get("axes", range(len(before)))]
-    scales, sizes = tracer.argument(node, "scales") or (), tracer.argument(node, "sizes")
-    changed = [axis for axis in listed if before[axis] != after[axis]]
-    changed += [axis for axis, scale in zip(listed, scales, strict=False) if scale != 1]
-    if sizes and node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        changed = listed
-    node = aligned(tracer, node, all_but(tracer, node, changed))
+    listed, sizes = resize_axes(tracer, node), tracer.argument(node, "sizes")
+    node = aligned(tracer, node, labelled.along(tracer, node))
     axis = tracer.places[node.outputs[0]].axis
     if sizes and axis in listed:
         node = tracer.with_arguments(node, sizes=tracer.grown(sizes, listed.index(axis)))
@@ -284,7 +279,7 @@ def _finish(
 def _gather(tracer: BatchTracer, node: Node) -> None:
     data, indices = node.inputs
     dims, place = tracer.shape(data), tracer.places.get(data)
-    axis = node.attrs.get("axis", 0) % len(dims)
+    axis = worked_axes(tracer, node)[0] % len(dims)
     if place is None or (indices not in tracer.places and (place.axis != axis or place.loose)):
         tracer.add(aligned(tracer, node, labelled.gather(tracer, node)))
     elif place.axis == axis and dims[axis] == 1 and not tracer.shape(indices):
@@ -363,7 +358,7 @@ def _scatter_nd(tracer: BatchTracer, node: Node) -> None:
 
 
 _LABELLED = table(AXES, other_domains.ML_AXES, other_domains.RUNTIME_AXES)
-RULES: dict[str, BatchRule] = table(
+RULES: dict[str, BatchRule] = dict.fromkeys(ALONG, _by_labels(labelled.along)) | table(
     {op: _by_labels(axes_of) for op, axes_of in _LABELLED.items()},
     ("AffineGrid", _affine_grid),
     ("Concat", _concat),

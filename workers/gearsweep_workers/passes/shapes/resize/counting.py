@@ -5,16 +5,14 @@ Any number that such a value is scaled by or compared with may have been worked 
 
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import Node
-from gearsweep_workers.ops.operators import REDUCTIONS, RESHAPES, family
+from gearsweep_workers.ops.axes import worked_axes
+from gearsweep_workers.ops.operators import MOVES, REDUCTIONS, family
 from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeTracer
 
 _PRODUCTS = family("Einsum Gemm MatMul")
 _SUMS = _PRODUCTS | {"CumSum"} | REDUCTIONS - family("ReduceMax ReduceMean ReduceMin")
 _FIND_POSITIONS = family("ArgMax ArgMin NonZero TopK")
-_MOVES = RESHAPES | family(
-    "Cast CastLike Dropout Expand Gather GatherElements GatherND Identity Pad Slice Split Tile "
-    "Transpose Trilu"
-)
+_MOVES = MOVES | family("Cast CastLike Dropout")
 _ARITHMETIC = REDUCTIONS | family(
     "Abs Add Ceil Clip Concat CumSum Div Floor Log Max Mean Min Mod Mul Neg Pow Reciprocal Relu "
     "Round Sqrt Sub Sum Where"
@@ -52,8 +50,7 @@ class Counting:
         if op == "Softmax" or (is_weighted and op in _MOVES | {"Mul"}):
             self._weighted.add(output)
         if op == "Softmax" and (axes := tracer.axes.get(output)):
-            size = axes[node.attrs.get("axis", -1)]
-            self._shares[output] = [size] * size.moves
+            self._shares[output] = [axes[at] for at in worked_axes(tracer, node) if axes[at].moves]
         elif op in _MOVES:
             self._shares[output] = self._shares.get(node.input(0), ())
         own: Axes = ()

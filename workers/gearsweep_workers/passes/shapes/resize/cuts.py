@@ -8,6 +8,7 @@ import numpy as np
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, Tensor
+from gearsweep_workers.ops.axes import worked_axes
 from gearsweep_workers.passes.shapes.resize.pads import guess_filling
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size, total
@@ -238,7 +239,7 @@ class _Cut:
 
 def gather(tracer: SizeTracer, node: Node) -> Axes:
     data, indices = tracer.read(node), tracer.read(node, 1)
-    axis = node.attrs.get("axis", 0) % len(data)
+    axis = worked_axes(tracer, node)[0] % len(data)
     _index(tracer, node, data[axis], indices)
     return [*data[:axis], *indices, *data[axis + 1 :]]
 
@@ -246,7 +247,7 @@ def gather(tracer: SizeTracer, node: Node) -> Axes:
 def elements(tracer: SizeTracer, node: Node) -> Axes:
     """GatherElements and ScatterElements."""
     data, indices = tracer.read(node), tracer.read(node, 1)
-    axis = node.attrs.get("axis", 0) % len(data)
+    axis = worked_axes(tracer, node)[0] % len(data)
     for at, pair in enumerate(zip(data, indices, strict=True)):
         if at != axis and pair[0].old == pair[1].old:
             tracer.equate(node, *pair)

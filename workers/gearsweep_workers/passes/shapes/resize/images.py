@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import Node
-from gearsweep_workers.ops.operators import POOLS
+from gearsweep_workers.ops.axes import keeps_aspect_ratio, resize_axes
+from gearsweep_workers.ops.operators import CONVOLUTIONS, POOLS
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, named
 from gearsweep_workers.passes.shapes.resize.sizes import Size
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
@@ -43,7 +44,7 @@ def window(tracer: SizeTracer, node: Node) -> Axes:
     batch, channels, *space = tracer.read(node)
     dims, kernel = tracer.dims(node.outputs[0]), node.attrs.get("kernel_shape", ())
     if node.op not in POOLS:
-        weights = node.inputs[3 if node.op == "QLinearConv" else 1 :]
+        weights = node.inputs[CONVOLUTIONS[node.op] :]
         tracer.fix_parameters(node, [channels], weights)
         channels, kernel = Size.fixed(dims[1]), tracer.dims(weights[0])[2:]
     if "output_shape" in node.attrs:
@@ -186,8 +187,7 @@ def grid_sample(tracer: SizeTracer, node: Node) -> Axes:
 
 def resize(tracer: SizeTracer, node: Node) -> Axes:
     given, dims = tracer.read(node), tracer.dims(node.outputs[0])
-    listed = [axis % len(given) for axis in node.attrs.get("axes", range(len(given)))]
-    axes = list(given)
+    listed, axes = resize_axes(tracer, node), list(given)
     if not tracer.argument(node, "sizes"):
         live = tracer.live(node, "scales")
         for at, scale in enumerate(tracer.argument(node, "scales") or ()):
@@ -197,7 +197,7 @@ def resize(tracer: SizeTracer, node: Node) -> Axes:
             if at in live or scale != 1:
                 axes[listed[at]] = tracer.inferred(node, listed[at], size, live.values())
         return axes
-    if node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+    if keeps_aspect_ratio(node):
         tracer.fix(node, given, "keeps an aspect ratio")
         return tracer.unchanged(node.outputs[0])
     live, free = tracer.live(node, "sizes"), []

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations
 
@@ -50,6 +50,7 @@ _SMALLEST_MASK = 1e4
 _FARTHEST_SOFTMAX = 10
 _PRECISION: Mapping[int, float] = {DType.FLOAT16: 1e-3, DType.BFLOAT16: 8e-3}
 _SCALINGS = family("Div Mul")
+_INTEGER_LAYERS = family("ConvInteger MatMulInteger")
 
 
 class Numbers:
@@ -102,6 +103,8 @@ class Numbers:
         counts_along = [*_changed(counted), product(counted)] if counted else []
         if self._is_explained(node, number, [*axes, *lost], counted):
             return {}, {}
+        if not any(size.moves for size in (*counted, *lost)) and self._dequantises(node):
+            return {}, {}
         nearby = [*counts_along, *_changed(lost), *_changed(axes)]
         long = [size for size in nearby if size.old >= _SHORTEST_LONG]
         others = self._among(number, nearby, _NEARBY) | self._among(number, long, _IF_LONG)
@@ -145,6 +148,23 @@ class Numbers:
         if is_scaling and not counted and number.scales(axes) and self._feeds_a_softmax(node):
             return True
         return self._is_in_an_activation(node, number) or self._is_a_stride(node, number, counted)
+
+    def _dequantises(self, node: Node) -> bool:
+        """The bias and the scale of an integer layer: `Cast(ConvInteger(x, w) + bias) * scale`."""
+
+        def comes_from(name: str, passed: Container[str]) -> bool:
+            if (maker := self._makers.get(name)) is None:
+                return False
+            if maker.op == "DynamicQuantizeLinear":
+                return name == maker.outputs[1]  # The data's scale, which the weights' joins.
+            if maker.op == "Add" and maker.op in passed:
+                return any(comes_from(each, ()) for each in maker.inputs)
+            if maker.op == "Cast" and maker.op in passed:
+                return comes_from(maker.inputs[0], {"Add"})
+            return maker.op in _INTEGER_LAYERS
+
+        passed = {"Cast"} if node.op == "Mul" else ()
+        return node.op in ("Add", "Mul") and any(comes_from(name, passed) for name in node.inputs)
 
     def _is_in_an_activation(self, node: Node, number: "_Number") -> bool:
         """ReLU6, and the hard sigmoid and swish that are made of it: x * clip(x + 3, 0, 6) / 6."""

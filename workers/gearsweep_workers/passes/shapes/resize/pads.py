@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.axes import pads_argument
 from gearsweep_workers.passes.shapes.resize.positions import is_uniform
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size, total
@@ -13,7 +14,7 @@ _USUAL_MULTIPLE = 32
 
 
 def pad(tracer: SizeTracer, node: Node) -> Axes:
-    axes, name = list(tracer.read(node)), "paddings" if "paddings" in node.attrs else "pads"
+    axes, name = list(tracer.read(node)), pads_argument(node)
     pads, live = tracer.argument(node, name) or [], tracer.live(node, name)
     listed = tracer.argument(node, "axes") or range(len(axes))
     constant = {}

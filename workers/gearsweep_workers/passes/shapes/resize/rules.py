@@ -1,23 +1,20 @@
 """What each operator does to sizes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Tensor
-from gearsweep_workers.ops import einsum
-from gearsweep_workers.ops.operators import POOLS, RECURRENT, REDUCTIONS, RESHAPES, family
+from gearsweep_workers.ops import axes as stated
+from gearsweep_workers.ops import operators
+from gearsweep_workers.ops.axes import worked_axes
+from gearsweep_workers.ops.operators import ELEMENTWISE, MOVES, POOLS, RECURRENT, REDUCTIONS
 from gearsweep_workers.ops.tables import table
-from gearsweep_workers.passes.shapes.rebatch import axes as batch_axes
-from gearsweep_workers.passes.shapes.rebatch.other_domains import RUNTIME_AXES
 from gearsweep_workers.passes.shapes.resize import cuts, images, pads, reshapes
 from gearsweep_workers.passes.shapes.resize.readings import STAYS, counts
 from gearsweep_workers.passes.shapes.resize.sizes import Size
 from gearsweep_workers.passes.shapes.resize.tracer import Axes, SizeRule, SizeTracer
 
-ELEMENTWISE = frozenset(
-    op for op, rule in (batch_axes.AXES | RUNTIME_AXES).items() if rule is batch_axes.elementwise
-) | {"Clip"}
-KEEP_VALUES = ELEMENTWISE | RESHAPES | family("CastLike Expand Gather Slice Tile Transpose")
+KEEP_VALUES = ELEMENTWISE | MOVES | {"CastLike"}
 """A sum or a ranking is still one after these."""
 
 
@@ -43,8 +40,11 @@ def _layer_norm(tracer: SizeTracer, node: Node) -> Axes:
 
 def _quantise(tracer: SizeTracer, node: Node) -> Axes:
     axes = tracer.read(node)
-    if tracer.dims(node.inputs[1]) not in ([], [1]):
-        tracer.fix_parameters(node, [axes[node.attrs.get("axis", 1)]], node.inputs[1:])
+    scaled = [axes[axis] for axis in worked_axes(tracer, node)]
+    if node.attrs.get("block_size"):  # The scales then have all of the data's axes.
+        scaled = list(axes)
+    if scaled:
+        tracer.fix_parameters(node, scaled, node.inputs[1:])
     return axes
 
 
@@ -68,24 +68,18 @@ def _trilu(tracer: SizeTracer, node: Node) -> Axes:
 
 def _cumulative(tracer: SizeTracer, node: Node) -> Axes:
     axes = tracer.read(node)
-    summed = tuple(axes[axis] for axis in tracer.argument(node, "axis") or ())
-    tracer.reduced[node.outputs[0]] = summed
+    tracer.reduced[node.outputs[0]] = [axes[axis] for axis in worked_axes(tracer, node)]
     return axes
 
 
 def _transpose(tracer: SizeTracer, node: Node) -> Axes:
     axes = tracer.read(node)
-    return [axes[axis] for axis in node.attrs.get("perm", range(len(axes))[::-1])]
+    return [axes[axis] for axis in stated.permutation(node, len(axes))]
 
 
 def _reduce(tracer: SizeTracer, node: Node) -> Axes:
     axes = tracer.read(node)
-    if node.op.startswith("Arg"):
-        listed = [node.attrs.get("axis", 0)]
-    else:
-        everything = [] if node.attrs.get("noop_with_empty_axes") else list(range(len(axes)))
-        listed = tracer.argument(node, "axes") or everything
-    lost = [axis % len(axes) for axis in listed if axes]
+    lost = [axis % len(axes) for axis in worked_axes(tracer, node) if axes]
     earlier = tracer.reduced.get(node.inputs[0], ())
     is_continued = not set(earlier) & set(axes)
     tracer.reduced[node.outputs[0]] = [*(earlier if is_continued else ()), *(axes[a] for a in lost)]
@@ -95,7 +89,7 @@ def _reduce(tracer: SizeTracer, node: Node) -> Axes:
 
 
 def _top_k(tracer: SizeTracer, node: Node) -> Axes:
-    axes, axis = list(tracer.read(node)), node.attrs.get("axis", -1)
+    axes, [axis] = list(tracer.read(node)), worked_axes(tracer, node)
     size, count = axes[axis], tracer.dims(node.outputs[0])[axis]
     axes[axis] = taken = tracer.live(node, "K").get(0) or Size.free(count)
     finding = f"{node} takes {count} of {size.old}, which may be a share"
@@ -116,13 +110,8 @@ def _top_k(tracer: SizeTracer, node: Node) -> Axes:
     return axes
 
 
-def _contracted(
-    tracer: SizeTracer,
-    node: Node,
-    labels: dict[int, Sequence[Hashable]],
-    result: Sequence[Hashable],
-) -> Axes:
-    """Relate the axes of a product, given Einsum's labels for the inputs at some positions."""
+def _product(tracer: SizeTracer, node: Node) -> Axes:
+    labels, [result] = stated.product_labels(tracer, node)
     weights = {node.inputs[at] for at in labels} - tracer.from_data - tracer.from_shapes
     has_data = not tracer.from_data.isdisjoint(node.inputs)
     sizes: dict[Hashable, list[Axes]] = {}
@@ -140,51 +129,22 @@ def _contracted(
                 tracer.fix_by_weight(node, met, name)
     summed = tuple(size for label, size in joined.items() if label not in result)
     tracer.reduced[node.outputs[0]] = summed
-    return [joined[label] for label in result]
-
-
-def _matmul(tracer: SizeTracer, node: Node) -> Axes:
-    second = 3 if node.op == "QLinearMatMul" else 1
-    left, right = (len(tracer.dims(node.inputs[at])) for at in (0, second))
-    rows, columns = ["rows"] * (left > 1), ["columns"] * (right > 1)
-    labels: dict[int, Sequence[Hashable]] = {
-        0: [*range(2 - left, 0), *rows, "inner"],
-        second: [*range(2 - right, 0), "inner", *columns],
-    }
-    return _contracted(tracer, node, labels, [*range(2 - max(left, right), 0), *rows, *columns])
-
-
-def _gemm(tracer: SizeTracer, node: Node) -> Axes:
-    rows = [*range(len(tracer.dims(node.inputs[0])) - 1)]
-    left = ["inner", *rows] if node.attrs.get("transA") else [*rows, "inner"]
-    right = ["columns", "inner"] if node.attrs.get("transB") else ["inner", "columns"]
-    product = _contracted(tracer, node, {0: left, 1: right}, [*rows, "columns"])
-    return tracer.broadcast(node, [product, tracer.read(node, 2)])
-
-
-def _einsum(tracer: SizeTracer, node: Node) -> Axes:
-    terms, result = einsum.terms(node)
-    labels: dict[int, Sequence[Hashable]] = {
-        at: einsum.labels(term, len(tracer.dims(node.inputs[at]))) for at, term in enumerate(terms)
-    }
-    return _contracted(
-        tracer, node, labels, einsum.labels(result, len(tracer.dims(node.outputs[0])))
-    )
+    axes = [joined[label] for label in result]
+    return tracer.broadcast(node, [axes, tracer.read(node, 2)]) if node.op == "Gemm" else axes
 
 
 def _recurrent(tracer: SizeTracer, node: Node) -> Axes:
-    *leading, features = tracer.read(node)
-    is_batch_first = node.attrs.get("layout")
-    batch, time = leading if is_batch_first else reversed(leading)
-    tracer.fix_parameters(node, [features], node.inputs[1:4])
+    inputs, outputs = stated.recurrent_labels(node)
+    data, (directions, *_, hidden) = tracer.read(node), tracer.unchanged(node.inputs[2])
+    sizes = dict(zip(inputs[0], data, strict=True)) | {"directions": directions, "hidden": hidden}
+    steps, state = ([sizes[label] for label in labels] for labels in outputs[:2])
+    tracer.fix_parameters(node, [sizes["features"]], node.inputs[1:4])
     if (lengths := node.input(4)) and lengths not in tracer.from_data | tracer.from_shapes:
-        tracer.doubt_if_moved(leading, f"{node} has the fixed lengths {lengths!r}")
-    directions, _, hidden = (Size.fixed(dim) for dim in tracer.dims(node.inputs[2]))
-    state = [batch, directions, hidden] if is_batch_first else [directions, batch, hidden]
+        tracer.doubt_if_moved(data[:2], f"{node} has the fixed lengths {lengths!r}")
     for position in (at for at in (5, 6) if node.input(at)):
         tracer.broadcast(node, [state, tracer.read(node, position)])
     tracer.axes.update(dict.fromkeys(filter(None, node.outputs[1:]), state))
-    return [batch, time, directions, hidden] if is_batch_first else [time, *state]
+    return steps
 
 
 def _attention(tracer: SizeTracer, node: Node) -> Axes:
@@ -240,15 +200,13 @@ def _own_shape(tracer: SizeTracer, node: Node) -> Axes:
     return tracer.unchanged(node.outputs[0])
 
 
-RULES: dict[str, SizeRule] = table(
+RULES: dict[str, SizeRule] = dict.fromkeys(stated.keeping_shape(), _same) | table(
     ("Attention", _attention),
     ("Concat", cuts.concat),
     ("ConstantOfShape", reshapes.fill),
     ("CumProd CumSum", _cumulative),
-    ("Einsum", _einsum),
     ("Expand", reshapes.expand),
     ("Gather", cuts.gather),
-    ("Gemm", _gemm),
     ("GridSample", images.grid_sample),
     ("OneHot", _one_hot),
     ("Pad", pads.pad),
@@ -263,21 +221,20 @@ RULES: dict[str, SizeRule] = table(
     ("Trilu", _trilu),
     ("Unsqueeze", reshapes.unsqueeze),
     (("ArgMax", "ArgMin", *REDUCTIONS), _reduce),
-    ("BatchNormalization GroupNormalization InstanceNormalization", _per_channel),
-    ("CastLike DynamicQuantizeLinear Hardmax LogSoftmax LpNormalization LRN", _same),
-    ("MeanVarianceNormalization Softmax", _same),
+    (operators.CHANNEL_NORMS, _per_channel),
+    ("CastLike DynamicQuantizeLinear LRN", _same),
     ("DepthToSpace SpaceToDepth", images.blocks),
-    ("DequantizeLinear QuantizeLinear", _quantise),
+    (operators.QUANTISERS, _quantise),
     ("Flatten Reshape", reshapes.reshape),
     ("GatherElements Scatter ScatterElements", cuts.elements),
     ("GatherND ScatterND", cuts.by_coordinates),
-    ("GlobalAveragePool GlobalLpPool GlobalMaxPool", images.global_pool),
-    ("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _layer_norm),
-    ("MatMul MatMulInteger QLinearMatMul", _matmul),
+    (operators.GLOBAL_POOLS, images.global_pool),
+    (operators.LAYER_NORMS, _layer_norm),
+    (stated.PRODUCTS, _product),
     ("NonMaxSuppression NonZero", _selection),
     ("Resize Upsample", images.resize),
     ("RoiAlign Shape Size", _own_shape),
-    (("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", *POOLS), images.window),
+    ((*operators.CONVOLUTIONS, *POOLS), images.window),
     (ELEMENTWISE, _elementwise),
     (RECURRENT, _recurrent),
 )

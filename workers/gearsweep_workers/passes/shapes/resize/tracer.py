@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gearsweep_workers.contract.errors import Unsupported
-from gearsweep_workers.ir.dtypes import Type, shape_text
+from gearsweep_workers.ir.dtypes import Shape, Type, shape_text
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops import operators
@@ -63,9 +63,10 @@ class SizeTracer(Builder):
         return self.old.types[self.old.resolve(name)]
 
     def dims(self, name: str) -> list[int]:
-        return [
-            dim if isinstance(dim, int) else UNKNOWN_SIZE for dim in self.type(name).shape or ()
-        ]
+        return [dim if isinstance(dim, int) else UNKNOWN_SIZE for dim in self.shape(name)]
+
+    def shape(self, name: str) -> Shape:
+        return self.type(name).shape or ()
 
     def tensor(self, name: str) -> Tensor | None:
         return self.old.constants.get(self.old.resolve(name))

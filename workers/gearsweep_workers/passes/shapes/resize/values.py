@@ -8,13 +8,11 @@ from gearsweep_workers.contract.errors import InvalidGear, Unsupported
 from gearsweep_workers.ir.dtypes import DType, shape_text
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, Tensor
+from gearsweep_workers.ops.operators import ELEMENTWISE, RUNTIME_QUANTISED
 from gearsweep_workers.passes.shapes.resize import positions
 from gearsweep_workers.passes.shapes.resize.counting import Counting
 from gearsweep_workers.passes.shapes.resize.numbers import MOST_NUMBERS, Numbers
 from gearsweep_workers.passes.shapes.resize.readings import named
-from gearsweep_workers.passes.shapes.resize.rules import (
-    ELEMENTWISE,
-)
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 
 _NUMBER_ATTRIBUTES = {"Clip": ("min", "max"), "ConstantOfShape": ("value",), "Gemm": ("alpha",)}
@@ -93,6 +91,8 @@ def _numbers_of(tracer: SizeTracer, node: Node, counted: Axes) -> Iterator[tuple
         names = node.inputs[2:3]
     elif node.op in ("Expand", "Tile"):
         names = node.inputs[:1]
+    elif node.qualified_op in RUNTIME_QUANTISED:
+        names = _quantised_constants(tracer, node)
     elif node.op == "Concat" or (node.qualified_op in ELEMENTWISE and len(node.inputs) > 1):
         names = node.inputs  # The reader of a unary operator sees its result.
     else:
@@ -106,3 +106,10 @@ def _numbers_of(tracer: SizeTracer, node: Node, counted: Axes) -> Iterator[tuple
                 yield name, tensor
             elif tracer.is_a_fill(name):
                 yield name, Tensor.of(tensor.tolist()[0], tensor.dtype)
+
+
+def _quantised_constants(tracer: SizeTracer, node: Node) -> tuple[str, ...]:
+    """Each operand has a scale and a zero point after it, which only a constant's value lies in."""
+    starts = range(node.op == "QLinearWhere", len(node.inputs) - 2, 3)
+    constants = (at for at in starts if node.inputs[at] not in tracer.from_data)
+    return tuple(name for at in constants for name in node.inputs[at : at + 3])
