@@ -1,6 +1,7 @@
 """The versions of all that shapes a model's outputs."""
 
 import ast
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -43,7 +44,16 @@ def verifier_version(options: ModelOptions) -> str:
 def _libraries() -> dict[str, str]:
     # Two installs from Git can differ under one version number, so the code itself is hashed.
     own = f"{gearsweep_workers.__version__}+{_code('**/*.py', '**/*.toml')}"
-    return {"gearsweep": own} | {name: metadata.version(name) for name in _LIBRARIES}
+    return {"gearsweep": own} | {name: _library_version(name) for name in _LIBRARIES}
+
+
+def _library_version(name: str) -> str:
+    """ONNX Runtime's builds have several names and overwrite one another, so its metadata may be
+    missing or another build's. The module's own text is read, since importing it is slow."""
+    spec = util.find_spec(name) if name == "onnxruntime" else None
+    text = Path(spec.origin).read_text("utf-8") if spec and spec.origin else ""
+    own = re.search(r'^__version__ = "(.+)"', text, re.MULTILINE)
+    return own[1] if own else metadata.version(name)
 
 
 @cache
