@@ -80,6 +80,24 @@ def test_openvino_takes_refuses_and_is_upgraded(tmp_path, out, install):
 
 
 @needs("openvino")
+def test_openvino_is_given_every_type_and_computes_in_float32(tmp_path, out):
+    zoo = tmp_path / "zoo"
+    for dtype in ("bfloat16", "float8e4m3fn", "float8e5m2", "int4", "uint4"):
+        code = getattr(onnx.TensorProto, dtype.upper())
+        text = f"""g ({dtype}[3, 5] x) => (float[3, 5] wide, {dtype}[5, 3] y)
+                   {{ wide = Cast<to = 1>(x) t = Transpose(wide) y = Cast<to = {code}>(t) }}"""
+        save(zoo / f"{dtype}.onnx", text, 21)
+    save(zoo / "s.onnx", "g (string[3] s, float x) => (string[3] s, float y) { y = Neg(x) }")
+    model = parse("""g (float[4, 256] x) => (float[4, 256] y) <float scale = {0.01}>
+                     { d = DequantizeLinear(w, scale) y = MatMul(x, d) }""")
+    weights = np.random.default_rng(0).integers(0, 255, (256, 256), np.uint8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, zoo / "quantised.onnx")
+    sweep = gearsweep.run(zoo, out=out, workers=1, backend="openvino", backend_tolerance=1e-4)
+    assert results(sweep, "verification", "error") == [("passed", None)] * 7
+
+
+@needs("openvino")
 def test_a_gear_is_held_to_its_source_whatever_became_of_its_ports(tmp_path, out):
     text = """g (float[batch, 4] x, float gain) => (float[batch, 4] y)
               { scaled = Mul(x, gain) y = Tanh(scaled) }"""
