@@ -1,5 +1,6 @@
 """`run` and `version` in [compile]."""
 
+import json
 import sys
 
 import numpy as np
@@ -96,15 +97,58 @@ def test_float16_outputs_pass_with_their_metrics(device, out):
     assert (column(strict, "verification"), device.compiled()) == (["mismatch"], ["gear_0"])
 
 
-def test_a_mismatch_fails_its_gear_and_leaves_no_artifact(device, out):
+def test_a_mismatch_fails_its_gear_and_its_artifact_is_set_aside(device, out):
     device.runs("y *= 1 + .1 * (len(x) == 2)")
     sweep = device.sweep()
     assert column(sweep, "verification") == ["passed", "mismatch"]
     assert column(sweep, "max_error")[1] == pytest.approx(0.1, rel=0.01)
     assert sweep.gears["error_kind"].to_pylist() == [None, "mismatch"]
     assert sweep.models["error"][0].as_py().startswith("gear 1: run: output 'y'")
-    assert [path.name for path in out.rglob("*.bin")] == ["gear_0.bin"]
     assert (out / sweep.gears["path"][1].as_py()).exists()
+    folder = out / "models/a.onnx"
+    assert artifacts_in(folder) == {"compiled/gear0/gear_0.bin", "wrong/compiled/gear1/gear_1.bin"}
+    assert "wrong/compiled/gear1" in column(sweep, "error")[1]
+    assert column(sweep, "path")[1] is sweep.gears["compile_path"][1].as_py() is None
+    assert [each["gear"] for each in json.loads((folder / "gears.json").read_text())["gears"]] == [
+        0
+    ]
+
+    device.compiled()
+    device.runs("")
+    assert (device.sweep().ok, device.compiled()) == (True, ["gear_1"])
+    assert artifacts_in(folder) == {"compiled/gear0/gear_0.bin", "compiled/gear1/gear_1.bin"}
+    assert not (folder / "wrong").exists()
+
+
+def test_a_whole_models_artifact_is_set_aside_if_one_gear_is_wrong(device, out):
+    device.runs("y *= len(x)")
+    assert column(device.sweep(per="model"), "path") == [None, None]
+    assert artifacts_in(out / "models/a.onnx") == {"wrong/compiled/a.bin"}
+    device.runs("")
+    assert device.sweep(per="model").ok
+    assert artifacts_in(out / "models/a.onnx") == {"compiled/a.bin"}
+
+
+def artifacts_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*.bin")}
+
+
+@pytest.mark.parametrize("dtype", ["float8e4m3fn", "float8e5m2", "bfloat16", "int4"])
+def test_an_input_of_a_type_that_numpy_lacks_is_widened(device, dtype):
+    text = f"""g ({dtype}[batch, 6] file) => (float[batch, 6] y)
+               {{ x = Cast<to = 1>(file) y = Add(x, x) }}"""
+    onnx.save(parse(text, 21), device.folder / "zoo/a.onnx")
+    assert column(device.sweep(dim={"batch": [2]}), "verification") == ["passed"]
+
+
+def test_gears_json_has_each_gears_pins(tmp_path, out):
+    text = "g (float[2] x, float[2] gain) => (float[2] y) { y = Mul(x, gain) }"
+    onnx.save(parse(text), model := tmp_path / "a.onnx")
+    pins = [{"gain": 0.5}, {"gain": [1, 2]}]
+    sweep = gearsweep.convert(model, out, gears=[{"x": [2], "pin": each} for each in pins])
+    listed = json.loads((out / "models/a.onnx/gears.json").read_text())["gears"]
+    assert [gear["pins"] for gear in listed] == pins
+    assert sweep.gears["pins"].to_pylist() == [[("gain", "0.5")], [("gain", "[1, 2]")]]
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_gears_json_lists_only_the_gears_that_were_written(tmp_path):
         "outputs": [port | {"name": "y", "shape": [2, 2]}],
     }
     assert json.loads((converted.folder / "gears.json").read_text()) == {
-        "gears": [{"gear": 1, "path": "gear_1.onnx"} | ports],
+        "gears": [{"gear": 1, "path": "gear_1.onnx", "pins": {}} | ports],
         "merged": None,
         "padding": None,
     }

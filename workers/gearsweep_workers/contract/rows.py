@@ -169,6 +169,7 @@ class GearRow(Outcome):
     fingerprints: list[Fingerprint] = field(default_factory=list)
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
+    pins: dict[str, str] = field(default_factory=dict)
     transposed_ports: list[TransposedPort] = field(default_factory=list)
     nodes: int | None = None
     dynamic_tensors: int | None = None

@@ -16,6 +16,7 @@ def write_gears_json(folder: str, result: ModelResult) -> list[OutputFile]:
     """List the gears that are fit to be served. Return the file, if there are any."""
     gears = [
         {"gear": gear.gear, "path": gear.path, "inputs": gear.inputs, "outputs": gear.outputs}
+        | {"pins": {name: json.loads(value) for name, value in gear.pins.items()}}
         for gear in result.gears
         if gear.path and gear.status == Status.OK
     ]

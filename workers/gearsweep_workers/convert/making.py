@@ -1,5 +1,6 @@
 """Making a model's gears: reading and planning, then each gear's stages and its file."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -115,6 +116,8 @@ def _staged(
 def _make_gear(model: OpenModel, asked: Gear, stages: Sequence[Stage], row: GearRow) -> Gear:
     stem, history = f"gear_{row.gear}", []
     row.inputs = _ports(model, asked.shapes)
+    pins = model.factory.plan.pins[row.gear]
+    row.pins = {name: json.dumps(pin.value) for name, pin in pins.items()}
     row.verification_reason = "the gear failed first"
     for name, gear in _staged(asked, stages, row.gear, model.log):
         history.append(gear)

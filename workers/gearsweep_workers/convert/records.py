@@ -24,7 +24,8 @@ _MOST_HELD_NODES = 200_000
 _OWN_FILE, _POOL = "", "/weights"
 _DATA_MODULES = (
     *("gearsweep_workers.ir.", "gearsweep_workers.onnx.protos", "onnx.onnx_ml_pb2"),
-    *(f"gearsweep_workers.{n}" for n in ("packing.recipes", "passes.gear", "runtimes.backend")),
+    *("gearsweep_workers.packing.recipes", "gearsweep_workers.passes.gear"),
+    *("gearsweep_workers.runtimes.backend", "gearsweep_workers.runtimes.ties"),
 )
 
 

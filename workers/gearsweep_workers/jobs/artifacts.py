@@ -11,6 +11,9 @@ from gearsweep_workers.contract.rows import BackendRow, ModelResult, Outcome, St
 from gearsweep_workers.contract.settings import Backend, Compiler
 from gearsweep_workers.files import stores
 
+WRONG = "wrong/"
+"""Before its place, for an artifact that gave wrong outputs and is kept only to be examined."""
+
 
 def stage_name(step: str, backend: str) -> str:
     return step if backend == Compiler.name else f"{step}:{backend}"
@@ -92,7 +95,7 @@ def without_results(result: ModelResult) -> ModelResult:
 
 
 def is_artifact(path: str) -> bool:
-    return path.startswith(ARTIFACT_PLACES)
+    return path.startswith((*ARTIFACT_PLACES, WRONG))
 
 
 def fail(rows: Iterable[BackendRow], step: str, error: ModelError) -> None:
@@ -102,9 +105,15 @@ def fail(rows: Iterable[BackendRow], step: str, error: ModelError) -> None:
         row.verification = row.verification or Verdict.SKIPPED
 
 
+def unstage(artifact: Artifact, staged: str) -> None:
+    """Remove whatever a lost try has left."""
+    for place in (artifact.place, WRONG + artifact.place):
+        stores.remove_tree(f"{staged}/{place}")
+        stores.remove(f"{staged}/{place}.log")
+
+
 def _lost(artifact: Artifact, error: ModelError, staged: str) -> Artifact:
-    stores.remove_tree(f"{staged}/{artifact.place}")
-    stores.remove(f"{staged}/{artifact.place}.log")
+    unstage(artifact, staged)
     fail(rows := [replace(row, path=None) for row in artifact.rows], "compile", error)
     return Artifact(artifact.backend, artifact.gear, rows)
 

@@ -1,5 +1,6 @@
 """Makes one artifact: compiles a gear, or takes what was kept, and then runs the result."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -55,12 +56,20 @@ class BackendRun:
             if is_made and not row.verification:
                 self._check(at)
         # Neither half an artifact nor a wrong one may pass for a good one.
-        if not is_made or any(row.verification == Verdict.MISMATCH for row in rows):
+        made, place = self._scratch / "artifact", artifact.place
+        if not is_made:
             shutil.rmtree(out)
+        elif wrong := [row for row in rows if row.verification == Verdict.MISMATCH]:
+            place = artifacts.WRONG + place
+            os.renames(out, made / place)
+            with suppress(FileNotFoundError):
+                os.renames(f"{out}.log", f"{made / place}.log")
+            for row in wrong:
+                row.error = f"{row.error}; the artifact is in {place} in the model's folder"
         for row in rows:
-            row.path = artifact.place if out.exists() else None
-        made = self._scratch / "artifact"
-        artifact.files = self._call(steps.stage_artifact, self._space, made, artifact.place)
+            row.path = place if out.exists() else None
+        self._call(artifacts.unstage, artifact, f"{self._space.location}/{FILES}")
+        artifact.files = self._call(steps.stage_artifact, self._space, made, place)
         return artifact
 
     def _fetch(self) -> None:

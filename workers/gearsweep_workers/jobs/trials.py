@@ -21,6 +21,7 @@ from gearsweep_workers.jobs.compiler import CompilerFailed, RunFiles
 from gearsweep_workers.passes.gear import Narrowing
 from gearsweep_workers.runtimes.backend import Runtime, Sample
 from gearsweep_workers.runtimes.compare import Outputs, compare, flattened
+from gearsweep_workers.runtimes.ties import with_ties_as_in
 
 _MOST_TIMED_RUNS, _MOST_TIMED_SECONDS = 10, 0.25
 _PLACE_IN_SOURCE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:")
@@ -57,9 +58,7 @@ def run_built_in(name: str, gear: GearRow, out: Path, file: Path) -> Judgement:
             outputs = run(sample.feeds)
             seconds.append(time.perf_counter() - start)
     names = (port.name for port in gear.outputs)
-    return _judged(
-        sample, flattened(dict(zip(names, outputs, strict=False))), metrics, min(seconds)
-    )
+    return judge(sample, flattened(dict(zip(names, outputs, strict=False))), metrics, min(seconds))
 
 
 def write_inputs(files: RunFiles, file: Path) -> None:
@@ -83,10 +82,10 @@ def read_results(files: RunFiles, file: Path) -> Judgement:
             metrics = msgspec.json.decode(files.metrics.read_bytes(), type=dict[str, float])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise CompilerFailed(f"{{metrics}} is not a JSON object of numbers: {error}") from None
-    return _judged(sample, outputs, metrics, metrics.get("latency_seconds"))
+    return judge(sample, outputs, metrics, metrics.get("latency_seconds"))
 
 
-def _judged(
+def judge(
     sample: Sample, outputs: Mapping[str, Array], metrics: dict[str, float], latency: float | None
 ) -> Judgement:
     got: Outputs = {
@@ -95,11 +94,16 @@ def _judged(
         if name in outputs
     }
     error, fault = compare(sample.outputs, got, sample.tolerance, Narrowing.leeway)
+    remark = None
+    if fault and sample.rankings:
+        want = with_ties_as_in(got, sample.outputs, sample.rankings)
+        error, fault = compare(want, got, sample.tolerance, Narrowing.leeway)
+        remark = "it ranks scores that tie in another order than the source"
     verdict = (
         Verdict.MISMATCH if fault else Verdict.INCONCLUSIVE if sample.doubt else Verdict.PASSED
     )
     max_error = error if math.isfinite(error) else None
-    return Judgement(verdict, fault or sample.doubt, max_error, metrics, latency)
+    return Judgement(verdict, fault or sample.doubt or remark, max_error, metrics, latency)
 
 
 def _in_type_of(want: Array, got: Array) -> Array:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from gearsweep_workers.ir.tensors import Array
+from gearsweep_workers.runtimes.ties import Ranking
 
 
 class Sample(NamedTuple):
@@ -15,6 +16,7 @@ class Sample(NamedTuple):
     tolerance: float
     doubt: str | None
     """Why agreeing with it would prove nothing."""
+    rankings: list[Ranking]
 
 
 class Loaded(NamedTuple):

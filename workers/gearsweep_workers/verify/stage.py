@@ -1,7 +1,7 @@
 """Verifying the files of one model, and recording the verdicts in its rows."""
 
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,13 +21,16 @@ from gearsweep_workers.passes.stage import Inputs
 from gearsweep_workers.runtimes.backend import Sample
 from gearsweep_workers.runtimes.compare import default_tolerance, flattened
 from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.runtimes.ties import Ranking
 from gearsweep_workers.sources.source import GearFactory, Source
 from gearsweep_workers.verify.data import Data, Use
 from gearsweep_workers.verify.feeds import STYLES, Feeds, has_open_inputs
+from gearsweep_workers.verify.graph_file import GraphFile
 from gearsweep_workers.verify.parts import Rigour
+from gearsweep_workers.verify.rankings import find_ranking, ranked_outputs
 from gearsweep_workers.verify.record import Record
 from gearsweep_workers.verify.reference import Expected
-from gearsweep_workers.verify.runners import in_gear_ports
+from gearsweep_workers.verify.runners import in_gear_ports, in_source_ports
 from gearsweep_workers.verify.verifier import Trial, Verifier
 
 _WEAKEST_FIRST = (Verdict.SKIPPED, Verdict.INCONCLUSIVE, Verdict.PASSED)
@@ -90,19 +93,31 @@ class VerifyStage:
             own = default_tolerance(gear.standard)
             tolerance = max(_FLOAT16_HARDWARE, own) + (row.max_error or 0)
         if gear.changed_dims:
-            feeds = in_gear_ports(self.inputs(gear, 1)[0], gear)
+            feeds = self.inputs(gear, 1)[0]
             try:
-                return Sample(feeds, flattened(Session(path).run(feeds)), tolerance, _NO_SOURCE)
+                outputs = flattened(Session(path).run(in_gear_ports(feeds, gear)))
             except CannotRun as error:
                 raise Unsupported(f"ONNX Runtime cannot run the gear: {error}") from None
-        case = self.expected(gear)
-        doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
-        doubt = row.verification_reason if row.verification == Verdict.INCONCLUSIVE else doubt
-        outputs = {
-            name: x.transpose(gear.port_perms.get(name, range(x.ndim)))
-            for name, x in case.steady.items()
-        }
-        return Sample(in_gear_ports(case.feeds, gear), outputs, tolerance, doubt)
+            case = Expected(feeds, in_source_ports(outputs, gear), set(), _NO_SOURCE)
+            doubt = case.doubt
+        else:
+            case = self.expected(gear)
+            doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
+            doubt = row.verification_reason if row.verification == Verdict.INCONCLUSIVE else doubt
+            outputs = {
+                name: x.transpose(gear.port_perms.get(name, range(x.ndim)))
+                for name, x in case.steady.items()
+            }
+        rankings = list(filter(None, self._rankings(gear, case, tolerance)))
+        return Sample(in_gear_ports(case.feeds, gear), outputs, tolerance, doubt, rankings)
+
+    def _rankings(self, gear: Gear, case: Expected, tolerance: float) -> Iterator[Ranking | None]:
+        if ranked := ranked_outputs(gear.standard):
+            file = GraphFile(self._forms.write(gear.standard, "ranked"), self._threads)
+            for node, names in ranked.items():
+                want = {name: x for name, x in case.steady.items() if name in names}
+                with suppress(CannotRun):
+                    yield find_ranking(node, file, case.feeds, want, gear.port_perms, tolerance)
 
     def check_gear(
         self, path: Path, gear: Gear, row: GearRow, history: Callable[[], History]
