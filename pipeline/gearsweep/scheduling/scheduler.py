@@ -77,9 +77,9 @@ class Scheduler:
         for job, result in self._map(Task(job, flow.begin) for job in jobs):
             if isinstance(result, ModelError):  # Its worker was lost on every try.
                 driver = Worker(self.context, InProcess(), "driver")
-                yield driver.fail(job, result, time.time(), may_read=False)
-            elif result:
-                yield result
+                result = driver.fail(job, result, time.time(), may_read=False)
+            if result:
+                yield replace(result, siblings=job.siblings)
 
     def close(self) -> None:
         steps.close_pass_sandbox()

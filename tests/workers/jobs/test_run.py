@@ -236,3 +236,13 @@ def test_a_version_that_cannot_be_had_stops_the_run_before_any_change(device, ou
 def test_a_compiler_without_run_proves_nothing(device):
     sweep = device.sweep(compile={"command": ["true"]})
     assert (sweep.ok, column(sweep, "verification")) == (True, ["skipped"] * 2)
+
+
+def test_a_failed_runs_long_log_is_kept_whole_until_it_works(device, out):
+    device.runs("print('error: no device'); print('waiting\\n' * 1000); sys.exit(1)")
+    [log] = column(device.sweep(dim={"batch": [1]}), "log")
+    assert log.startswith("error: no device\n") and "compiled/gear0.run0.log" in log
+    assert (out / "models/a.onnx/compiled/gear0.run0.log").read_text().count("waiting") == 1000
+    device.runs("")
+    assert device.sweep(dim={"batch": [1]}).ok
+    assert not list(out.rglob("*.run0.log"))

@@ -8,7 +8,7 @@ from gearsweep_workers.contract.receipts import Build, DataUse, Identity, Output
 from gearsweep_workers.contract.rows import BackendRow, GearRow, ModelResult, StageRow, Status
 from gearsweep_workers.contract.settings import Backend, Compiler
 
-ARTIFACT_PLACES = ("compiled/", "compiled.log", "backends/")
+ARTIFACT_PLACES = ("compiled/", "compiled.", "backends/")
 
 
 @dataclass

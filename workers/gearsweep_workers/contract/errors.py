@@ -27,6 +27,10 @@ class ModelError(Exception):
     """The stage to blame, if that is not the one that raised it."""
     tensor: str | None = None
     """The first tensor that cannot be made, where a cut before it might help."""
+    reason: str | None = None
+    """The cause and its mend in a few words, which are the same for every model that has it."""
+    op: str | None = None
+    """The type of the node to blame."""
 
     def at(self, tensor: str) -> Self:
         self.tensor = tensor

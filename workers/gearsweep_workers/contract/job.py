@@ -98,6 +98,8 @@ class Job:
     is_packed: bool = False
     packed_in: tuple[str, str] | None = None
     """The name and the location of the file that it was unpacked from."""
+    siblings: int = 1
+    """How many models came out of that file, itself included."""
     workspace: str = ""
 
     @property
@@ -141,7 +143,7 @@ class Job:
         """Return the models that get a row, given those that the file holds."""
         return list(filter(self.wants, self.members or held))
 
-    def inner(self, name: str, found: Unpacked = Unpacked()) -> "Job":  # noqa: B008
+    def inner(self, name: str, siblings: int, found: Unpacked = Unpacked()) -> "Job":  # noqa: B008
         previous = {name: self.previous[name]} if name in self.previous else {}
         where = (
             name,
@@ -152,7 +154,9 @@ class Job:
             found.side_bytes,
         )
         test_data, packed_in = found.test_data, (self.name, self.source)
-        return Job(*where, test_data=test_data, previous=previous, packed_in=packed_in)
+        return Job(
+            *where, test_data=test_data, previous=previous, packed_in=packed_in, siblings=siblings
+        )
 
     def bare(self) -> Self:
         """Leave out the receipts, for a task that publishes nothing."""
@@ -173,10 +177,14 @@ class Report:
     kept_verdicts: int = 0
     kept_artifacts: int = 0
     is_journaled: bool = True
+    siblings: int = 1
+    """How many reports with news its file gives."""
 
     @classmethod
     def of(cls, receipt: Receipt, row: ModelRow, verdicts: int = 0, artifacts: int = 0) -> Self:
-        error = f"{row.error_kind}: {row.error}" if row.error_kind else None
+        place = f"at {row.error_op}, " if row.error_op else ""
+        cause = place + row.error_reason if row.error_reason else row.error
+        error = f"{row.error_kind}: {cause}" if row.error_kind else None
         return cls(receipt, error or "ok", bool(error), verdicts, artifacts)
 
 

@@ -46,7 +46,8 @@ class Proof(NamedTuple):
     """The seeded inputs on which the source's outputs said something."""
     uses: tuple[DataUse, ...] = ()
     amplified: tuple[str, ...] = ()
-    seconds: float = 0
+    timing: tuple[float | None, float, str | None] = (None, 0, None)
+    """When it was reached, in how many seconds, and by which worker."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,6 +7,8 @@ from gearsweep_workers.contract.errors import ErrorKind
 
 GEARS_JSON = "gears.json"
 """The rows as a model's folder repeats them. Like the tables, it is not in `output_bytes`."""
+NEEDS_FLOAT32 = "needs_float32.txt"
+"""A `keep_dtype` file that cures the gears which a precision mode broke."""
 
 
 class Status(StrEnum):
@@ -100,6 +102,8 @@ class Attempt:
     error_kind: ErrorKind | None = None
     error: str | None = None
     error_stage: str | None = None
+    error_op: str | None = None
+    error_reason: str | None = None
 
     def fail(self, kind: ErrorKind, error: str, stage: str | None = None) -> None:
         self.status, self.error_kind, self.error_stage = Status.FAILED, kind, stage
@@ -189,6 +193,7 @@ class GearRow(Outcome):
     narrow_weight_share: float | None = None
     narrow_flop_share: float | None = None
     kept_nodes: list[KeptNode] = field(default_factory=list)
+    needs_float32: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def take_verdict(self, other: "GearRow") -> None:
@@ -207,6 +212,7 @@ class StageRow:
     nodes_before: int | None = None
     nodes_after: int | None = None
     worker: str | None = None
+    started: float | None = None
 
 
 @dataclass(kw_only=True)

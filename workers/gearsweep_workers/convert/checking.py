@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.options import UNUSED_DATA
 from gearsweep_workers.contract.receipts import Proof
-from gearsweep_workers.contract.rows import GearRow, Status
+from gearsweep_workers.contract.rows import NEEDS_FLOAT32, GearRow, Status
 from gearsweep_workers.convert import records
 from gearsweep_workers.convert.making import Remaker
 from gearsweep_workers.convert.requirements import check_passed
 from gearsweep_workers.convert.stages import model_stages
+from gearsweep_workers.files import stores
 from gearsweep_workers.sources.source import GearFactory
 
 if TYPE_CHECKING:
@@ -46,10 +47,10 @@ def _verify_gear(model: OpenModel, row: GearRow, remaker: Remaker) -> None:
     options, proof = draft.options, draft.proofs.get(number)
     if options.verify:
         with model.log.stage("verify", number) as timing:
+            timing.nodes_before = timing.nodes_after = draft.node_counts[number]
             draft.proofs[number] = proof or _proved(model, row, remaker)
             check_passed(row, options.require)
-        timing.nodes_before = timing.nodes_after = draft.node_counts[number]
-        timing.seconds = draft.proofs[number].seconds
+        timing.started, timing.seconds, timing.worker = draft.proofs[number].timing
     else:
         draft.proofs[number] = Proof(draft.bases[number])
     if number in draft.to_sample:
@@ -62,15 +63,15 @@ def _verify_gear(model: OpenModel, row: GearRow, remaker: Remaker) -> None:
 
 
 def _proved(model: OpenModel, row: GearRow, remaker: Remaker) -> Proof:
-    draft, verifier, start = model.draft, model.verifier, time.perf_counter()
+    draft, verifier, start = model.draft, model.verifier, time.time()
     verifier.first_styles = draft.proofs[min(draft.proofs)].styles if draft.proofs else None
     path, gear = model.site.folder / str(row.path), model.records.get(f"gear_{row.gear}")
     try:
         amplified = verifier.check_gear(path, gear, row, partial(remaker.history, row.gear))
     finally:
         draft.data_uses[row.gear] = uses = verifier.take_uses()
-    seconds = time.perf_counter() - start
-    return Proof(draft.bases[row.gear], verifier.styles, uses, amplified, seconds)
+    timing = start, time.time() - start, model.site.worker
+    return Proof(draft.bases[row.gear], verifier.styles, uses, amplified, timing)
 
 
 def finish(model: OpenModel) -> None:
@@ -92,8 +93,13 @@ def finish(model: OpenModel) -> None:
     if failed and result.model.status == Status.OK and (kind := failed[0].error_kind):
         which = f"{len(failed)} of {len(result.gears)} gears failed; gear {failed[0].gear}"
         result.model.fail(kind, f"{which}: {failed[0].error}", failed[0].error_stage)
+        result.model.error_op = failed[0].error_op
+        result.model.error_reason = failed[0].error_reason
     if len(failed) == len(result.gears) and not draft.options.dump_stages:
         shutil.rmtree(folder, ignore_errors=True)
+    if needed := [name for row in failed for name in row.needs_float32]:
+        lines = dict.fromkeys([*(draft.options.keep_dtype or "").splitlines(), *needed])
+        stores.write_bytes(str(folder / NEEDS_FLOAT32), "".join(f"{n}\n" for n in lines).encode())
 
 
 def _data_notes(model: OpenModel) -> list[str]:

@@ -25,6 +25,7 @@ class StageLog:
         self, name: str, gear: int | None = None, before: Model | None = None
     ) -> Iterator[StageRow]:
         row = StageRow(model=self.result.model.model, gear=gear, stage=name, worker=self._worker)
+        row.started = time.time()
         row.nodes_before = row.nodes_after = before.node_count() if before else None
         self.result.stages.append(row)
         self._current = name
@@ -46,6 +47,8 @@ class StageLog:
             kind, cause = _explained(error)
             blamed = error.stage if isinstance(error, ModelError) else None
             outcome.fail(kind, f"{self._current}: {cause}", blamed or self._current)
+            if isinstance(error, ModelError):
+                outcome.error_op, outcome.error_reason = error.op, error.reason
 
 
 def _explained(error: Exception) -> tuple[ErrorKind, str]:

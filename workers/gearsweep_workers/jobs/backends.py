@@ -127,7 +127,7 @@ class BackendRun:
             files = compiler.RunFiles.within(Path(folder))
             self._call(trials.write_inputs, files, sample)
             command = self._filled(backend.run, self._gears[row.gear], **files._asdict())
-            ending = self._command(backend, compiler.run, command)
+            ending = self._command(backend, compiler.run, command, row.gear)
             row.log = ending.log
             if ending.error:
                 raise ending.error
@@ -156,7 +156,7 @@ class BackendRun:
     @contextmanager
     def _step(self, step: str, rows: Sequence[BackendRow], gear: int | None) -> Iterator[None]:
         """Time a step. What goes wrong in it fails only these rows, unless the machine did it."""
-        start = time.monotonic()
+        start = time.time()
         try:
             yield
         except Exception as raised:
@@ -165,5 +165,5 @@ class BackendRun:
             artifacts.fail(rows, step, error)
         name = artifacts.stage_name(step, rows[0].backend)
         timed = StageRow(model=rows[0].model, gear=gear, stage=name, worker=self._worker.name)
-        timed.seconds = time.monotonic() - start
+        timed.started, timed.seconds = start, time.time() - start
         self._artifact.stages.append(timed)

@@ -5,18 +5,17 @@ import re
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import IO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from gearsweep_workers.contract.errors import ErrorKind, ModelError
 from gearsweep_workers.contract.faults import Lost, TimedOut
-from gearsweep_workers.contract.logs import cause_line, read_log
+from gearsweep_workers.contract.logs import cause_line, excerpt, read_log
 from gearsweep_workers.contract.receipts import Identity
 from gearsweep_workers.contract.rows import GearRow, ModelRow, Port
 from gearsweep_workers.contract.settings import Backend, BuiltIn
@@ -32,7 +31,7 @@ _PLACEHOLDERS = {
 }
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _PACKAGES = {"openvino": "openvino", "qnn": "onnxruntime-qnn"}
-_LOG_TAIL, _LONGEST_CAUSE = 4000, 1000
+_LONGEST_CAUSE = 1000
 _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how a shell reports its child.
 _VERSION_SECONDS, _LONGEST_VERSION = 60, 200
 
@@ -145,8 +144,7 @@ def compile(
 ) -> Ending:
     """Some compilers write beside their input, so what appears there joins the artifact."""
     given = stores.list_files(str(folder))
-    with out.with_suffix(".log").open("w+b") as log:
-        ending = _execute(command, out, env, timeout, log)
+    ending = _execute(command, out, env, timeout, out.with_suffix(".log"))
     if not ending.error:
         _replace_links(out, folder.resolve())
         for name in stores.list_files(str(folder)).keys() - given.keys():
@@ -155,22 +153,24 @@ def compile(
     return ending
 
 
-def run(command: list[str], out: Path, env: dict[str, str], timeout: float) -> Ending:
+def run(command: list[str], gear: int, out: Path, env: dict[str, str], timeout: float) -> Ending:
     """Run in an artifact's folder, and remove whatever the command adds to it."""
-    artifacts = set(out.rglob("*"))
-    with tempfile.TemporaryFile() as log:
-        ending = _execute(command, out, env, timeout, log)
+    artifacts, log = set(out.rglob("*")), out.with_suffix(f".run{gear}.log")
+    ending = _execute(command, out, env, timeout, log)
+    if not (ending.error and log.name in ending.log):  # The row has all that is worth keeping.
+        log.unlink()
     for path in sorted(set(out.rglob("*")) - artifacts, reverse=True):
         path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
     return ending
 
 
 def _execute(
-    command: list[str], out: Path, env: dict[str, str], timeout: float, log: IO[bytes]
+    command: list[str], out: Path, env: dict[str, str], timeout: float, log: Path
 ) -> Ending:
     start, status = time.monotonic(), None
     try:
-        child = ChildProcess(command, log, env=env, cwd=out)
+        with log.open("wb") as file:
+            child = ChildProcess(command, file, env=env, cwd=out)
     except OSError as refusal:
         return Ending(
             None, 0, "", CompilerFailed(f"{command[0]} did not start: {refusal.strerror}")
@@ -183,14 +183,16 @@ def _execute(
     if status in _KILLED:
         raise Lost(f"{command[0]} {describe_exit(status)}")
     seconds = time.monotonic() - start
-    said = read_log(log)
+    with log.open("rb") as file:
+        said = read_log(file)
     error: ModelError | None = None
     if status is None:
         advice = "raise the timeout in [compile]"
         error = TimedOut(f"{command[0]} was still running after {timeout:g} s: {advice}")
     elif status:
         error = CompilerFailed(f"{command[0]} {describe_exit(status)}{_cause(said)}")
-    return Ending(status, seconds, said[-_LOG_TAIL:], error)
+    whole = f"{out.parent.name}/{log.name}" if out.name.startswith("gear") else log.name
+    return Ending(status, seconds, excerpt(said, whole, has_failed=bool(error)), error)
 
 
 def _cause(log: str) -> str:

@@ -46,13 +46,13 @@ def _removed_on_failure(space: Workspace) -> Iterator[None]:
 
 def _unpack(worker: Worker, job: Job) -> Fork:
     held = worker.call(job, fetching.unpack, job, worker.workspace(job), worker.context.threads)
-    tasks = []
-    for name in job.models_among(list(held)):
+    tasks, names = [], job.models_among(list(held))
+    for name in names:
         found = held.get(name) or Unreachable(f"{job.name} holds no such model")
         if isinstance(found, ModelError):
-            tasks.append(Task(job.inner(name), partial(_refuse, error=found)))
+            tasks.append(Task(job.inner(name, len(names)), partial(_refuse, error=found)))
         else:
-            tasks.append(Task(job.inner(name, found), begin))
+            tasks.append(Task(job.inner(name, len(names), found), begin))
     return Fork(tasks, Task(job, partial(_close_packed, members=list(held))))
 
 
@@ -153,7 +153,7 @@ def _publish(
         row, files = draft.result.model, write_gears_json(staged, draft.result)
         files = sorted([*files, *draft.build.files], key=lambda file: file.path)
         row.output_bytes = sum(file.size for file in files if file.path != GEARS_JSON)
-        row.seconds = row.seconds if draft.is_signed else time.time() - (row.started or 0)
+        row.seconds = sum(stage.seconds for stage in draft.result.stages)
         build = replace(draft.build, files=files).with_rows(published_rows(draft.result))
         receipt = job.receipt().following(latest)
         receipt = replace(receipt, dim_names=row.dim_names) if row.format else receipt

@@ -17,7 +17,7 @@ from gearsweep_workers.contract.errors import ErrorKind, ModelError, PassFailed
 from gearsweep_workers.contract.faults import Crashed
 from gearsweep_workers.contract.job import Job, JobContext
 from gearsweep_workers.contract.receipts import Build, OutputFile
-from gearsweep_workers.contract.rows import GEARS_JSON, ModelResult, ModelRow
+from gearsweep_workers.contract.rows import GEARS_JSON, NEEDS_FLOAT32, ModelResult, ModelRow
 from gearsweep_workers.contract.versions import verifier_version
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.members import Member
@@ -100,6 +100,7 @@ def finish(at: Place, draft: Draft, parts: Sequence[Draft]) -> Draft:
     at.space.pull(FILES, RECORDS)
     with _opened(at, bring(at, draft), draft) as model:
         _finish(model)
+    at.space.push(f"{FILES}/{NEEDS_FLOAT32}")
     return replace(draft, waiting=[])
 
 
@@ -177,8 +178,8 @@ def stage_kept(space: Workspace, planned: Sequence[Artifact]) -> None:
 def stage_artifact(space: Workspace, made: Path, place: str) -> list[OutputFile]:
     files, staged = staged_files(made), space.shared_files
     stores.remove_tree(f"{staged}/{place}")  # What a lost try had left.
-    whole = filter(lambda path: (made / path).exists(), (place, f"{place}.log"))
-    for path in [file.path for file in files] if stores.is_remote(staged) else list(whole):
+    whole = [str(each.relative_to(made)) for each in (made / place).parent.iterdir()]
+    for path in [file.path for file in files] if stores.is_remote(staged) else whole:
         stores.move(made / path, f"{staged}/{path}")
     return files
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -41,6 +42,19 @@ class Narrowing:
     """The source was as narrow already, so the digits that it loses are no fault of the gear."""
     leeway: float = 16
     """How many times its own scale a channel is judged on: a sum's error follows the largest."""
+
+
+class Cause(NamedTuple):
+    """Why a narrow gear is wrong."""
+
+    text: str
+    reason: str
+    """The same without this model's names and numbers."""
+    op: str
+    needs_float32: Sequence[str] = ()
+
+    def with_mend(self, mend: str) -> "Cause":
+        return self._replace(text=f"{self.text}: {mend}", reason=f"{self.reason}: {mend}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +98,7 @@ class Gear(Relation):
     columns: Mapping[str, object] = field(default_factory=dict)
     """What the stages so far have to put in its row."""
     port_formats: Mapping[str, str] = field(default_factory=dict)
-    cause: Callable[[], str | None] | None = None
+    cause: Callable[[], Cause | None] | None = None
     """For a mismatch: finds where a narrow type fails, and the mend. None if it is not to blame."""
 
     def relation_hash(self, start: str) -> str:

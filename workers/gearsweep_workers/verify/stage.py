@@ -133,7 +133,7 @@ class VerifyStage:
         except Mismatch as error:
             row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
             row.max_error = error.max_error
-            raise self._blamed(error, view, history()) from None
+            raise self._blamed(error, view, history(), row) from None
         record.fill(row, gear.caveat)
         return tuple(sorted(record.amplified))
 
@@ -199,12 +199,15 @@ class VerifyStage:
         rigour = Rigour(self._options.tolerance, keeps_names, is_exact)
         return verifier.check(Trial(written, gear, rigour, alone))
 
-    def _blamed(self, error: Mismatch, gear: Gear, history: History) -> Mismatch:
+    def _blamed(self, error: Mismatch, gear: Gear, history: History, row: GearRow) -> Mismatch:
         with suppress(Unsupported):  # The search for a cause runs other forms, which may not run.
             search = history[-1][1].cause
-            if cause := gear.narrowing and search and search():
+            if gear.narrowing and search and (cause := search()):
                 stage = next(name for name, each in history if each.narrowing)
-                return Mismatch(f"after the {stage} stage, {error}; {cause}", stage=stage)
+                blamed = Mismatch(f"after the {stage} stage, {error}; {cause.text}", stage=stage)
+                blamed.reason, blamed.op = cause.reason, cause.op
+                row.needs_float32 = list(cause.needs_float32)
+                return blamed
         stage = self._first_wrong_stage(history)
         return Mismatch(f"after the {stage} stage, {error}", stage=stage)
 

@@ -132,3 +132,14 @@ def test_any_cut_of_a_random_graph_keeps_its_tensors(seed, tmp_path):
     got = run(converted.path(), {port.name: feeds[port.name] for port in converted.gears[0].inputs})
     want = feeds | run(model, feeds)
     assert all(np.array_equal(got[name], want[name]) for name in chosen)
+
+
+@pytest.mark.parametrize(
+    ("names", "outputs"), [("head_*", ["head_a", "head_b"]), ("y;/last/*", ["y", "head_b"])]
+)
+def test_a_glob_names_tensors_or_else_nodes(names, outputs, tmp_path):
+    text = """g (float[2] x) => (float[2] y) {
+        head_a = Neg(x)  ["/last/Abs"] head_b = Abs(x)  y = Add(head_a, head_b)
+    }"""
+    converted = convert(parse(text), tmp_path, out_nodes=names).assert_passed()
+    assert list(converted.output_shapes()) == outputs

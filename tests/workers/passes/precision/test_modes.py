@@ -1,5 +1,4 @@
 import json
-import re
 
 import numpy as np
 import onnx
@@ -20,11 +19,14 @@ CHAIN = mlp("b = Sigmoid(a) c = Log(b) h = Softmax(c)")
 
 @pytest.mark.parametrize("case", BREAKING.values(), ids=BREAKING)
 def test_a_gear_that_breaks_names_the_node_and_a_mend_that_works(case, tmp_path):
-    row = convert(case.model, tmp_path, GEAR, precision_mode="force_fp16").gears[0]
+    broken = convert(case.model, tmp_path, GEAR, precision_mode="force_fp16")
+    [row] = broken.gears
     assert (row.verification, row.error_stage) == ("mismatch", "precision")
     assert case.says in row.error
-    names = re.findall(r"'(\w+)'", row.error.partition("use --precision fp16, or add")[2])
-    convert(case.model, tmp_path, GEAR, keep_dtype="\n".join(names)).assert_passed()
+    assert row.error_reason.startswith("float16 ") and f"{row.error_op} '" in row.error
+    cure = (broken.folder / "needs_float32.txt").read_text()
+    assert cure.splitlines() == row.needs_float32
+    convert(case.model, tmp_path, GEAR, keep_dtype=cure).assert_passed()
 
 
 def test_a_float16_source_that_overflows_is_a_mismatch(tmp_path):
@@ -223,3 +225,11 @@ def test_a_misspelt_operator_in_a_mixlist_is_refused(op, tmp_path):
 def test_an_operator_in_a_mixlist_that_the_gear_lacks_is_noted(tmp_path):
     notes = with_black_list("MatMull", tmp_path).gears[0].notes
     assert notes == ["modify_mixlist names nothing in this gear with 'MatMull'"]
+
+
+def test_a_glob_names_the_float_inputs_that_it_matches(tmp_path):
+    text = """g (float[2] past_0, float[2] past_1, int64[2] past_n, float[2] x) => (float[2] y) {
+        n = Cast<to = 1>(past_n)  y = Sum(past_0, past_1, n, x)
+    }"""
+    [gear] = convert(parse(text), tmp_path, input_fp16_nodes="past_*").assert_passed().gears
+    assert [port.dtype for port in gear.inputs] == ["float16", "float16", "int64", "float32"]

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ir.dtypes import Type
@@ -85,6 +86,9 @@ def _named_tensors(model: Model, out_nodes: str) -> Iterator[str]:
     whole = {node.name: outputs for node in nodes if (outputs := (*filter(None, node.outputs),))}
     known = whole | ports | tensors
     for entry in _entries(out_nodes, known):
+        if entry not in known and (found := _matched(entry, model, whole)):
+            yield from found
+            continue
         if entry not in known:
             raise InvalidGear(f"out_nodes names {entry!r}, {_why_unknown(entry, model, known)}")
         if ports.get(entry, known[entry]) != known[entry]:
@@ -93,6 +97,13 @@ def _named_tensors(model: Model, out_nodes: str) -> Iterator[str]:
                 f"{ports[entry][0]!r}: write that name, or the first tensor's node and index"
             )
         yield from known[entry]
+
+
+def _matched(glob: str, model: Model, nodes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return the computed tensors that a glob matches, or else those of the nodes that it does."""
+    made = (name for node in model.graph.nodes for name in node.outputs if name)
+    by_node = (name for node, names in nodes.items() if fnmatchcase(node, glob) for name in names)
+    return [name for name in made if fnmatchcase(name, glob)] or list(by_node)
 
 
 def _entries(text: str, known: Mapping[str, object]) -> Iterator[str]:

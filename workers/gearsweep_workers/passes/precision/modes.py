@@ -1,6 +1,7 @@
 """ATC's rules, which say what stays float32 without running anything."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ir.dtypes import FLOATS, DType
@@ -89,7 +90,8 @@ def _named(model: Model, ports: Sequence[Slot], name: str, key: str) -> list[Slo
     floats = [slot for slot in ports if model.type(slot.value).dtype in FLOATS]
     nodes = model.graph.nodes
     by_node = {f"{node.name}:{at}": n for node in nodes for at, n in enumerate(node.outputs)}
-    if found := [slot for slot in floats if slot.value in (name, by_node.get(name))]:
+    named = [slot for slot in floats if slot.value in (name, by_node.get(name))]
+    if found := named or [slot for slot in floats if fnmatchcase(slot.value, name)]:
         return found
     known = ", ".join(repr(slot.value) for slot in floats[:12]) or "none"
     raise InvalidGear(f"{key} names {name!r}, but the model's float ports there are: {known}")

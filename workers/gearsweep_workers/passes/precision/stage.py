@@ -7,11 +7,11 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from gearsweep_workers.contract.errors import Unsupported
-from gearsweep_workers.contract.rows import KeptNode
+from gearsweep_workers.contract.rows import NEEDS_FLOAT32, KeptNode
 from gearsweep_workers.ir.dtypes import HALVES, DType, Shape, dtype_name
 from gearsweep_workers.ir.graph import GE_DOMAIN, Model
 from gearsweep_workers.ops.flops import flops, known_flops
-from gearsweep_workers.passes.gear import Gear, Narrowing
+from gearsweep_workers.passes.gear import Cause, Gear, Narrowing
 from gearsweep_workers.passes.precision import modes, ranges
 from gearsweep_workers.passes.precision.cause import find_cause
 from gearsweep_workers.passes.precision.dialect import Dialect, OnnxForm, Slot
@@ -157,7 +157,7 @@ class _Precision:
 
     def _cause_in_rule(
         self, gear: Gear, network: Network, plan: Plan, ports: Mapping[Slot, int]
-    ) -> str | None:
+    ) -> Cause | None:
         inputs = GearInputs(gear, self._context, stretches=False)
         measured, narrow = (
             self._measure(gear, network, inputs),
@@ -170,9 +170,10 @@ class _Precision:
             label(u.node): None for u in network.units if u in widened.kept and u not in plan.kept
         }
         flag = "--precision " + ("fp16" if network.dtype == DType.FLOAT16 else "bf16")
-        return f"{cause}: use {flag}" + f", or add {_listed(names)} to --keep_dtype" * bool(names)
+        by_file = f", or give --keep_dtype the {NEEDS_FLOAT32} in the model's folder" * bool(names)
+        return cause._replace(needs_float32=list(names)).with_mend(f"use {flag}{by_file}")
 
-    def _cause_in_source(self, gear: Gear) -> str | None:
+    def _cause_in_source(self, gear: Gear) -> Cause | None:
         narrow = gear.standard
         if not (dtype := _narrowest_result(narrow)):
             return None
@@ -181,7 +182,7 @@ class _Precision:
         units = {u for u in network.units if narrow.type(u.slots[0].value).dtype in HALVES}
         measured = self._measure(gear, network, GearInputs(gear, self._context, stretches=False))
         cause = find_cause(network, measured, OnnxForm(narrow, str), units)
-        return cause and f"{cause}: export the model in float32, and use --precision"
+        return cause and cause.with_mend("export the model in float32, and use --precision")
 
 
 def _with_shapes(gear: Gear, shapes: Mapping[str, Shape | None]) -> Gear:
