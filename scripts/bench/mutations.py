@@ -177,7 +177,8 @@ def mutate(path: Path, options: ModelOptions, scratch: Path) -> Iterator[Outcome
         if row.verification == Verdict.MISMATCH:
             result = "caught" if "to differ" in str(row.verification_reason) else "broken"
         else:
-            inputs = [in_gear_ports(each, gear) for each in verify.inputs(gear, _INPUT_SETS)]
+            sets = verify.inputs_and_source(gear, _INPUT_SETS).sets
+            inputs = [in_gear_ports(each, gear) for each in sets]
             result = "missed" if _differ(sound, file, model, inputs) else "harmless"
         yield Outcome(kind, repr(node), result)
 

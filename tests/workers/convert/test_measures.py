@@ -7,7 +7,7 @@ from gearsweep_workers.ir.dtypes import DType, Type
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ops import operators
 from gearsweep_workers.ops.flops import flops
-from gearsweep_workers.runtimes.compare import default_tolerance
+from gearsweep_workers.runtimes import tolerances
 from gearsweep_workers.verify.branches import branch_variants
 from gearsweep_workers.verify.index_ranges import index_ranges
 from support.ge_building import opened
@@ -70,4 +70,4 @@ def test_a_custom_operator_is_not_taken_for_its_namesake(op, inputs):
     assert (flops(model), row.casts) == (None, 0)
     assert index_ranges(model) == {}
     assert list(branch_variants(model, {}, {})) == []
-    assert default_tolerance(model) == 1e-4
+    assert tolerances.of_model(model) == 1e-4

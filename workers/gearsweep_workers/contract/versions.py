@@ -16,7 +16,8 @@ from gearsweep_workers.contract.options import ModelOptions
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime", "protobuf")
 _VERIFIER = (
-    *("verify/*.py", "runtimes/compare.py", "runtimes/ort.py", "runtimes/showing.py"),
+    "verify/*.py",
+    *(f"runtimes/{name}.py" for name in ("compare", "loading", "ort", "ports", "tolerances")),
     *("passes/precision/rounding.py", "ge_lowering/**/*.py", "sources/ge_readback.py"),
 )
 _PYTHONS_OWN = {*sys.stdlib_module_names, "__main__"}

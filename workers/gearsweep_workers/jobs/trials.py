@@ -16,12 +16,13 @@ import numpy as np
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.rows import GearRow, Verdict
 from gearsweep_workers.convert import records
-from gearsweep_workers.ir.tensors import Array, is_extended, is_float
+from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.jobs.compiler import CompilerFailed, RunFiles
-from gearsweep_workers.passes.gear import Narrowing
 from gearsweep_workers.runtimes.backend import Runtime, Sample
-from gearsweep_workers.runtimes.compare import Outputs, compare, flattened
+from gearsweep_workers.runtimes.compare import compare, flattened
+from gearsweep_workers.runtimes.ports import in_type, write_npz
 from gearsweep_workers.runtimes.ties import with_ties_as_in
+from gearsweep_workers.runtimes.tolerances import NARROW_LEEWAY
 
 _MOST_TIMED_RUNS, _MOST_TIMED_SECONDS = 10, 0.25
 _PLACE_IN_SOURCE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:")
@@ -62,11 +63,7 @@ def run_built_in(name: str, gear: GearRow, out: Path, file: Path) -> Judgement:
 
 
 def write_inputs(files: RunFiles, file: Path) -> None:
-    """`np.savez` takes names as keywords, so an input could not be called `file`."""
-    with zipfile.ZipFile(files.inputs, "w") as archive:
-        for name, array in flattened(_read(file).feeds).items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.save(entry, _storable(array), allow_pickle=False)
+    write_npz(files.inputs, flattened(_read(file).feeds))
 
 
 def read_results(files: RunFiles, file: Path) -> Judgement:
@@ -88,39 +85,19 @@ def read_results(files: RunFiles, file: Path) -> Judgement:
 def judge(
     sample: Sample, outputs: Mapping[str, Array], metrics: dict[str, float], latency: float | None
 ) -> Judgement:
-    got: Outputs = {
-        name: _in_type_of(want, outputs[name])
-        for name, want in sample.outputs.items()
-        if name in outputs
-    }
-    error, fault = compare(sample.outputs, got, sample.tolerance, Narrowing.leeway)
+    # Hardware has its own widths: take any float for a float, and any type that loses nothing.
+    got = {n: in_type(outputs[n], x.dtype) for n, x in sample.outputs.items() if n in outputs}
+    error, fault = compare(sample.outputs, got, sample.tolerance, NARROW_LEEWAY)
     remark = None
     if fault and sample.rankings:
         want = with_ties_as_in(got, sample.outputs, sample.rankings)
-        error, fault = compare(want, got, sample.tolerance, Narrowing.leeway)
+        error, fault = compare(want, got, sample.tolerance, NARROW_LEEWAY)
         remark = "it ranks scores that tie in another order than the source"
     verdict = (
         Verdict.MISMATCH if fault else Verdict.INCONCLUSIVE if sample.doubt else Verdict.PASSED
     )
     max_error = error if math.isfinite(error) else None
     return Judgement(verdict, fault or sample.doubt or remark, max_error, metrics, latency)
-
-
-def _in_type_of(want: Array, got: Array) -> Array:
-    """Hardware has its own widths: take any float for a float, and any type that loses nothing."""
-    if want.dtype.kind == "O":
-        return got.astype(object)
-    if not (got.dtype.kind in "fiub" or is_extended(got)):
-        return got
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = got.astype(want.dtype)
-    return cast if is_float(want) or np.array_equal(cast, got) else got
-
-
-def _storable(array: Array) -> Array:
-    if is_extended(array):
-        return array.astype(np.float32 if is_float(array) else np.int8)
-    return array.astype(str) if array.dtype.kind == "O" else array
 
 
 def _read(file: Path) -> Sample:

@@ -1,11 +1,8 @@
 """A specimen from a model's file, and files from a specimen."""
 
-import io
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from gearsweep_workers.contract.errors import Unsupported
@@ -17,6 +14,7 @@ from gearsweep_workers.onnx.check import structural_fault
 from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.reduction.specimen import Place, Specimen
+from gearsweep_workers.runtimes.ports import write_npz
 from gearsweep_workers.sources.opening import open_source
 from gearsweep_workers.sources.source import GearFactory
 from gearsweep_workers.verify.stage import VerifyStage
@@ -37,7 +35,8 @@ def read_specimen(member: Member, options: ModelOptions, scratch: Path) -> Speci
     shapes = factory.plan.gears[0]
     sized = {name: model.type(name)._replace(shape=shape) for name, shape in shapes.items()}
     gear = Gear(replace(model, types=model.types | sized), shapes)
-    [inputs] = VerifyStage(source, factory, options, scratch, 1, member.test_data).inputs(gear, 1)
+    verify = VerifyStage(source, factory, options, scratch, 1, member.test_data)
+    [inputs] = verify.inputs_and_source(gear, 1).sets
     made_up = () if options.data or member.test_data else map(Place, inputs)
     return Specimen(model, inputs, frozenset(made_up)).edited(model)
 
@@ -46,10 +45,7 @@ def write_specimen(specimen: Specimen, folder: Path) -> bool:
     """Write a model and its inputs, and say whether it is valid ONNX."""
     is_embedded = weight_bytes(specimen) <= _MOST_EMBEDDED_BYTES
     path = OnnxWriter(folder, embed_weights=is_embedded).write(specimen.model, Path(MODEL).stem)
-    with zipfile.ZipFile(folder / INPUTS, "w") as archive:  # np.savez refuses some names.
-        for name, value in specimen.inputs.items():
-            np.save(buffer := io.BytesIO(), value.astype(str) if value.dtype == object else value)
-            archive.writestr(f"{name}.npy", buffer.getvalue())
+    write_npz(folder / INPUTS, specimen.inputs)
     return structural_fault(path, holds_weights=is_embedded) is None
 
 

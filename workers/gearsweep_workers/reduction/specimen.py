@@ -14,8 +14,8 @@ from gearsweep_workers.ir.dtypes import Type
 from gearsweep_workers.ir.edits import live_nodes
 from gearsweep_workers.ir.graph import Graph, Model
 from gearsweep_workers.ir.tensors import Array, Tensor, numpy_type
-from gearsweep_workers.onnx.write import OnnxWriter
-from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.runtimes.loading import Loader
+from gearsweep_workers.runtimes.ort import CannotRun
 from gearsweep_workers.specialise.retype import inferred_types
 
 MOST_ARGUMENT_ELEMENTS = 8
@@ -63,8 +63,7 @@ class Specimen:
         nodes = live_nodes(graph.nodes, list(outputs), lambda _: False)
         part = replace(self.model, graph=Graph(nodes, graph.inputs, tuple(outputs)))
         with TemporaryDirectory() as folder:
-            path = OnnxWriter(Path(folder)).write(part, "part")
-            return Session(path, isolated=True).run(self.inputs)
+            return Loader(Path(folder)).session(part, isolated=True).run(self.inputs)
 
     def edited(self, model: Model, inputs: Mapping[str, Array] | None = None) -> "Specimen":
         """Return a specimen of a changed model, without dead nodes, and with every output typed."""

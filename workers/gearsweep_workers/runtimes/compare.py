@@ -5,21 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gearsweep_workers.ir.dtypes import DType, shape_text
-from gearsweep_workers.ir.graph import Model, Node
+from gearsweep_workers.ir.dtypes import shape_text
+from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, is_extended, is_float
 
 Outputs = dict[str, Array]
 
-TYPE_TOLERANCES: Mapping[int, float] = {
-    DType.BFLOAT16: 5e-2,
-    DType.FLOAT16: 1e-2,
-    DType.FLOAT: 1e-4,
-    DType.DOUBLE: 1e-9,
-}
 SMALLEST_SCALE = 1e-2
 """Below this, rounding inside functions such as Sigmoid is as large as the output itself."""
-_AFTER_A_QUANTISER = 1e-1
 _FLOAT32_NOISE = 3e-6
 """What a network's sums lose of their largest result, and so of their smallest too."""
 _MASK_MAGNITUDE = 1e8
@@ -48,30 +41,6 @@ def flattened(outputs: Mapping[str, Any]) -> Outputs:
 def is_quantiser(node: Node) -> bool:
     rounds = "QuantizeLinear" in node.op or node.op.startswith(("QLinear", "DynamicQuantize"))
     return rounds and node.domain in ("", "com.microsoft")
-
-
-def default_tolerance(model: Model) -> float:
-    """Return how far another runtime or machine may move a model's outputs."""
-    used = {value.dtype for value in model.types.values()}
-    by_node = (_tolerance_after(node, model) for node in model.graph.walk())
-    return max([*(TYPE_TOLERANCES.get(dtype, 0.0) for dtype in used), *by_node], default=0.0)
-
-
-def output_tolerances(model: Model) -> dict[str, float]:
-    """Return the same for each output, by what it is computed from."""
-    found = {name: TYPE_TOLERANCES.get(each.dtype, 0.0) for name, each in model.types.items()}
-    for node in model.graph.nodes:
-        inner = (each for graph in node.graphs.values() for each in graph.walk())
-        bounds = [_tolerance_after(each, model) for each in (node, *inner)]
-        bounds += [found.get(name, 0.0) for name in node.reads()]
-        found |= {name: max(found.get(name, 0.0), *bounds) for name in node.outputs if name}
-    return {name: found.get(name, 0.0) for name in model.graph.outputs}
-
-
-def _tolerance_after(node: Node, model: Model) -> float:
-    """A reordered sum can tip a rounding, and the step then grows in the layers that follow."""
-    rounds = is_quantiser(node) and node.inputs[0] not in model.constants
-    return _AFTER_A_QUANTISER if rounds else 0.0
 
 
 def compare(

@@ -38,6 +38,42 @@ def _failure(error: Exception) -> Exception:
     return CannotRun(error)
 
 
+class Ports:
+    """Passes arrays of every type to and from a session, whatever provider that has."""
+
+    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+        self._session = session
+        inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        self._input_names = {each.name for each in inputs}
+        types = {output.name: output.type for output in self._session.get_outputs()}
+        self._output_names = list(types)
+        self._raw_outputs = []
+        if not _EXTENDED_TENSORS.isdisjoint(types.values()):
+            self._raw_outputs = [
+                n for n, kind in types.items() if re.match(r"tensor\((?!string)", kind)
+            ]
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Run on those of the feeds that the model takes."""
+        feeds = {name: value for name, value in feeds.items() if name in self._input_names}
+        results: dict[str, Any] = {}
+        try:
+            # `run` gives no types that NumPy lacks, and `run_with_ort_values` nothing but numbers.
+            if raw := self._raw_outputs:
+                values = {name: _to_runtime(x) for name, x in feeds.items()}
+                arrays = map(_from_runtime, self._session.run_with_ort_values(raw, values))
+                results.update(zip(raw, arrays, strict=True))
+            if others := [name for name in self._output_names if name not in results]:
+                values = {
+                    name: _to_runtime(x) if isinstance(x, np.ndarray) and is_extended(x) else x
+                    for name, x in feeds.items()
+                }
+                results.update(zip(others, self._session.run(others, values), strict=True))
+        except Exception as error:
+            raise _failure(error) from None
+        return {name: results[name] for name in self._output_names}
+
+
 class Session:
     def __init__(
         self,
@@ -72,49 +108,21 @@ class Session:
             )
         except Exception as error:  # ONNX Runtime's errors have no common class.
             raise _failure(error) from None
-        inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
-        self._input_names = {each.name for each in inputs}
-        types = {output.name: output.type for output in self._session.get_outputs()}
-        self._output_names = list(types)
-        self._raw_outputs = []
-        if not _EXTENDED_TENSORS.isdisjoint(types.values()):
-            self._raw_outputs = [
-                n for n, kind in types.items() if re.match(r"tensor\((?!string)", kind)
-            ]
+        self._ports = Ports(self._session)
 
     def output_types(self) -> list[tuple[str, list[int | str | None]]]:
         """Return what ONNX Runtime inferred for each output, as in ("tensor(float)", [2, 3])."""
         return [(output.type, output.shape) for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Run on those of the feeds that the model takes."""
-        feeds = {name: value for name, value in feeds.items() if name in self._input_names}
         if not self._isolated:
-            return self._run(feeds)
+            return self._ports.run(feeds)
         try:
-            return call_isolated(lambda: self._run(feeds), _ISOLATED_BYTES)
+            return call_isolated(lambda: self._ports.run(feeds), _ISOLATED_BYTES)
         except Died as error:
             raise CannotRun(f"ONNX Runtime {error}") from None
         except MemoryError:
             raise CannotRun(f"it needs more than {_ISOLATED_BYTES >> 30} GiB of memory") from None
-
-    def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """`run` gives no types that NumPy lacks, and `run_with_ort_values` nothing but numbers."""
-        results: dict[str, Any] = {}
-        try:
-            if raw := self._raw_outputs:
-                values = {name: _to_runtime(x) for name, x in feeds.items()}
-                arrays = map(_from_runtime, self._session.run_with_ort_values(raw, values))
-                results.update(zip(raw, arrays, strict=True))
-            if others := [name for name in self._output_names if name not in results]:
-                values = {
-                    name: _to_runtime(x) if isinstance(x, np.ndarray) and is_extended(x) else x
-                    for name, x in feeds.items()
-                }
-                results.update(zip(others, self._session.run(others, values), strict=True))
-        except Exception as error:
-            raise _failure(error) from None
-        return {name: results[name] for name in self._output_names}
 
 
 def _to_runtime(array: Array) -> onnxruntime.OrtValue:

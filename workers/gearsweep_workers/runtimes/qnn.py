@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime_qnn
 
-from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.runtimes import ort
 from gearsweep_workers.runtimes.backend import Loaded
 
@@ -27,13 +25,8 @@ def compile(gear: Path, out: Path) -> None:
 
 
 def load(out: Path) -> Loaded:
-    session = _session(out / _FILE, {})
-    names = [port.name for port in session.get_inputs()]
-
-    def run(feeds: Mapping[str, Array]) -> list[Any]:
-        return list(session.run(None, {name: feeds[name] for name in names}))
-
-    return Loaded(run, _placement(out))
+    ports = ort.Ports(_session(out / _FILE, {}))
+    return Loaded(lambda feeds: list(ports.run(feeds).values()), _placement(out))
 
 
 def _placement(out: Path) -> dict[str, float]:

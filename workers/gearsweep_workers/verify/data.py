@@ -13,12 +13,14 @@ from onnx import TensorProto, numpy_helper
 
 from gearsweep_workers.contract.errors import BadInput
 from gearsweep_workers.contract.options import UNUSED_DATA, ModelOptions
-from gearsweep_workers.files.data_files import TEST_TENSOR, read_npz
+from gearsweep_workers.files import stores
+from gearsweep_workers.files.data_files import TEST_TENSOR, fetch_data, list_data, read_npz
 from gearsweep_workers.ir.dtypes import InputShapes, Type, shape_text
 from gearsweep_workers.ir.graph import Model
-from gearsweep_workers.ir.tensors import Array, is_extended, is_float, numpy_type
+from gearsweep_workers.ir.tensors import Array, numpy_type
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.runtimes.compare import Outputs
+from gearsweep_workers.runtimes.ports import in_type
 from gearsweep_workers.verify.feeds import STYLES, FeedMaker, Feeds
 
 _MOST_NOTES = 5
@@ -42,7 +44,7 @@ class Sample:
         for name in self.golden.keys() & outputs.keys():
             value, like = self.golden[name], outputs[name]
             value = value[None] if value.ndim == like.ndim - 1 else value
-            shaped[name] = _converted(value, like.dtype)
+            shaped[name] = in_type(value, like.dtype)
         return dict(sorted(shaped.items()))
 
 
@@ -92,9 +94,11 @@ class Data:
     """Reads one sample at a time, and remembers what could not be used."""
 
     def __init__(
-        self, given: Sequence[Path], beside: Sequence[Path], source: Model, options: ModelOptions
+        self, source: Model, options: ModelOptions, beside: Sequence[Path], scratch: Path
     ) -> None:
         """What lies `beside` the model was not asked for, so damage to it fails nothing."""
+        data = options.data
+        given = fetch_data(list_data(data), stores.parent(data), scratch / "data") if data else ()
         self._given = set(given)
         self._paths = {path: at for at, path in enumerate(dict.fromkeys([*given, *beside]))}
         self._source, self._options = source, options
@@ -196,7 +200,7 @@ class Data:
     def _check_inputs(self, arrays: Mapping[str, Array], gear: Gear) -> None:
         for name in gear.pinned.keys() & arrays.keys():
             pin = gear.pinned[name]
-            if not np.array_equal(_converted(arrays[name], pin.dtype).ravel(), pin.ravel()):
+            if not np.array_equal(in_type(arrays[name], pin.dtype).ravel(), pin.ravel()):
                 raise _Misfit(f"its {name!r} is not the pinned value")
         fixed = {name for name, hint in self._options.values.items() if hint.value is not None}
         for name in gear.standard.graph.inputs:
@@ -238,30 +242,11 @@ def _read_test_set(folder: Path, source: Model) -> dict[str, Array]:
     return arrays
 
 
-def _converted(value: Array, dtype: np.dtype[np.generic]) -> Array:
-    """Return an array in another type, if that only rounds floats; else return it as it is."""
-    if value.dtype.kind in "OSU" or dtype.kind == "O":
-        return (
-            value.astype(str).astype(dtype)
-            if value.dtype.kind in "SU" and dtype.kind == "O"
-            else value
-        )
-    if (
-        value.dtype.kind in "cmM"
-        or value.dtype.names
-        or (value.dtype.kind == "V" and not is_extended(value))
-    ):
-        return value
-    with np.errstate(all="ignore"):
-        converted = value.astype(dtype, copy=False)
-    return converted if is_float(converted) or np.array_equal(converted, value) else value
-
-
 def _as_input(name: str, value: Array, wanted: Type, batch_axis: int | None) -> Array:
     rank = len(wanted.shape or ())
     if value.ndim == rank - 1 and batch_axis is not None:
         value = np.expand_dims(value, batch_axis)
-    value = _converted(value, numpy_type(wanted.dtype))
+    value = in_type(value, numpy_type(wanted.dtype))
     if (value.dtype, value.ndim) != (numpy_type(wanted.dtype), rank):
         has = f"{value.dtype}{shape_text(value.shape)}"
         raise _Misfit(f"its {name!r} is {has}, where a gear takes {wanted}")

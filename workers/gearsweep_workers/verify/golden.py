@@ -3,17 +3,16 @@
 import math
 
 from gearsweep_workers.contract.errors import InvalidGear, Mismatch
+from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.runtimes.compare import Outputs, compare
 from gearsweep_workers.runtimes.ort import CannotRun
+from gearsweep_workers.runtimes.tolerances import OTHER_FRAMEWORK
 from gearsweep_workers.verify.data import Batch
 from gearsweep_workers.verify.record import Record, listed, loose_tolerances
 from gearsweep_workers.verify.reference import Expected, Reference
 from gearsweep_workers.verify.runners import GearRunner
 from gearsweep_workers.verify.signs import has_no_number, is_flat
-
-_TOLERANCE = 1e-3
-"""Golden results come from another framework, with other sums."""
 
 
 def check_golden(
@@ -25,7 +24,8 @@ def check_golden(
     for name in sorted(named & case.noisy):
         record.remarks[f"output {name!r} is random, and was not held to its golden result"] = None
     steady = {name: x for name, x in outputs.items() if name not in case.noisy}
-    golden, tolerances = batch.golden_like(steady), _tolerances(reference, outputs)
+    golden = batch.golden_like(steady)
+    tolerances = golden_tolerances(reference.gear, outputs, reference.options)
     error_size, fault = compare(golden, steady, tolerances, reference.gear.leeway)
     for sample in batch.samples if fault or (named & steady.keys()) - golden.keys() else ():
         if own := reference.misses(sample, case.noisy, tolerances):
@@ -38,7 +38,7 @@ def check_golden(
 
 def check_without_source(reference: Reference, runner: GearRunner, record: Record) -> bool:
     """Run a gear on all the data that fits it. Say whether golden results prove every output."""
-    gear = reference.gear
+    gear, options = reference.gear, reference.options
     outputs: Outputs = {}
     proved: set[str] = set()
     for batch in reference.data.batches(gear, reference.maker):
@@ -49,11 +49,12 @@ def check_without_source(reference: Reference, runner: GearRunner, record: Recor
             raise InvalidGear(f"it fails on {batch} once {changed}: {error}") from None
         reference.data.record(batch)
         golden = batch.golden_like(outputs)
-        error_size, fault = compare(golden, outputs, _tolerances(reference, outputs), gear.leeway)
+        tolerances = golden_tolerances(gear, outputs, options)
+        error_size, fault = compare(golden, outputs, tolerances, gear.leeway)
         if fault:
             raise Mismatch(f"against the golden results of {batch}, {fault}", error_size)
         proved |= telling(golden)
-        record.add_run(batch, outputs, loose_tolerances(gear, outputs, reference.options.tolerance))
+        record.add_run(batch, outputs, loose_tolerances(gear, outputs, options.tolerance))
         if golden:
             record.add_error(error_size)
     return bool(proved) and proved.issuperset(outputs)
@@ -64,10 +65,5 @@ def telling(golden: Outputs) -> set[str]:
     return {n for n, x in golden.items() if not ((x.size > 1 and is_flat(x)) or has_no_number(x))}
 
 
-def _tolerances(reference: Reference, outputs: Outputs) -> dict[str, float]:
-    return golden_tolerances(reference.gear, outputs, reference.options.tolerance)
-
-
-def golden_tolerances(gear: Gear, outputs: Outputs, chosen: float | None) -> dict[str, float]:
-    loose = loose_tolerances(gear, outputs, chosen)
-    return {name: max(each, _TOLERANCE if chosen is None else 0.0) for name, each in loose.items()}
+def golden_tolerances(gear: Gear, outputs: Outputs, options: ModelOptions) -> dict[str, float]:
+    return loose_tolerances(gear, outputs, options.tolerance, OTHER_FRAMEWORK)

@@ -5,14 +5,12 @@ from functools import cached_property
 from pathlib import Path
 
 from gearsweep_workers.contract.options import ModelOptions
-from gearsweep_workers.files import stores
-from gearsweep_workers.files.data_files import fetch_data, list_data
 from gearsweep_workers.ir.dtypes import InputShapes
 from gearsweep_workers.ir.graph import Model
-from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.runtimes.compare import compare, flattened
-from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.runtimes.loading import Loader
+from gearsweep_workers.runtimes.ort import CannotRun
 from gearsweep_workers.verify.data import Data, Use
 from gearsweep_workers.verify.feeds import FeedMaker
 from gearsweep_workers.verify.golden import golden_tolerances, telling
@@ -26,15 +24,13 @@ class GoldenResults:
     ) -> None:
         self._source, self._options, self._test_data = source, options, test_data
         self._scratch = scratch
-        self._writer = OnnxWriter(scratch)
+        self._loader = Loader(scratch)
         self.uses: list[Use] = []
         """The samples that were run, which need no note though they fit no gear."""
 
     @cached_property
     def _data(self) -> Data:
-        data, folder = self._options.data, self._scratch / "data"
-        given = fetch_data(list_data(data), stores.parent(data), folder) if data else ()
-        return Data(given, self._test_data, self._source, self._options)
+        return Data(self._source, self._options, self._test_data, self._scratch)
 
     def sizes(self, model: Model, like: InputShapes) -> list[InputShapes]:
         found: list[InputShapes] = []
@@ -45,14 +41,13 @@ class GoldenResults:
 
     def miss(self, model: Model) -> str | None:
         gear, data, fault = self._gear(model), self._data, "no golden result fits it"
-        self._scratch.mkdir(parents=True, exist_ok=True)
         try:
-            session = Session(self._writer.write(model, "trial"))
+            session = self._loader.session(model)
             for batch in data.batches(gear, FeedMaker(gear, model, self._options.values, {})):
                 outputs = flattened(session.run(batch.feeds))
                 golden = batch.golden_like(outputs)
                 data.record(batch)
-                allowed = golden_tolerances(gear, outputs, self._options.tolerance)
+                allowed = golden_tolerances(gear, outputs, self._options)
                 if off := compare(golden, outputs, allowed).fault:
                     return f"on {batch}, {off}"
                 fault = "" if telling(golden).issuperset(outputs) else fault

@@ -9,8 +9,7 @@ import numpy as np
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.runtimes.compare import Difference, difference
-from gearsweep_workers.runtimes.showing import session_showing
-from gearsweep_workers.sources.source import Runnable
+from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.verify.feeds import Feeds
 
 Side = Literal["end", "front"]
@@ -37,21 +36,15 @@ def padded_feeds(feeds: Feeds, gear: Model, side: Side) -> Feeds:
 
 
 def first_leak(
-    small: Runnable,
-    gear: Runnable,
-    feeds: Feeds,
-    ends: Iterable[str],
-    tolerance: float,
-    threads: int,
+    small: Model, gear: Model, feeds: Feeds, ends: Iterable[str], tolerance: float, loader: Loader
 ) -> Node | None:
     """Walk back from the ends through wrong tensors only, since a mask may mend the others."""
-    names = list(_comparable(small.model, gear.model))
+    names = list(_comparable(small, gear))
     want, got = (
-        session_showing(path, threads, values=names).run(padded_feeds(feeds, model, "end"))
-        for path, model in (small, gear)
+        loader.session(each, names).run(padded_feeds(feeds, each, "end")) for each in (small, gear)
     )
     reached, first = set(ends), None
-    for node in reversed(gear.model.graph.nodes):
+    for node in reversed(gear.graph.nodes):
         for name in reached.intersection(node.outputs):
             if not isinstance(got.get(name), np.ndarray):
                 reached.update(node.reads())

@@ -9,7 +9,8 @@ from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.onnx.parse import TensorReader, parse_file
-from gearsweep_workers.runtimes.compare import TYPE_TOLERANCES, errors, widened
+from gearsweep_workers.runtimes import tolerances
+from gearsweep_workers.runtimes.compare import errors, widened
 from gearsweep_workers.sources.source import Runnable
 from gearsweep_workers.verify.parts import Rigour
 
@@ -56,5 +57,5 @@ def _share_changed(want: Tensor, got: Tensor, tolerance: float | None) -> float:
         return 0.0
     if before.dtype.kind == "O":
         return float(np.mean(before != after))
-    tolerance = TYPE_TOLERANCES.get(want.dtype, 0.0) if tolerance is None else tolerance
+    tolerance = tolerances.of_types(want.dtype, chosen=tolerance)
     return float(np.mean(errors(widened(before), widened(after), tolerance) > tolerance))

@@ -11,14 +11,14 @@ import numpy as np
 
 from gearsweep_workers.contract.errors import Mismatch
 from gearsweep_workers.ir.graph import Model
-from gearsweep_workers.ir.tensors import is_float, numpy_type
-from gearsweep_workers.onnx.write import OnnxWriter
+from gearsweep_workers.ir.tensors import is_float
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.precision.probes import with_peaks
 from gearsweep_workers.passes.precision.ranges import LARGEST, at_risk
 from gearsweep_workers.passes.precision.rounding import widened
 from gearsweep_workers.runtimes.compare import Outputs, compare
-from gearsweep_workers.runtimes.ort import Session
+from gearsweep_workers.runtimes.loading import Loader
+from gearsweep_workers.runtimes.ports import as_inputs_of
 from gearsweep_workers.verify.feeds import Feeds
 from gearsweep_workers.verify.record import Record
 from gearsweep_workers.verify.reference import Expected
@@ -29,7 +29,7 @@ _PAST_A_MASK = 1.1
 
 
 def check_own_rounding(
-    gear: Gear, rounded: GearRunner, cases: Iterable[Expected], writer: OnnxWriter
+    gear: Gear, rounded: GearRunner, cases: Iterable[Expected], loader: Loader
 ) -> Record:
     assert gear.narrowing
     record = Record()
@@ -38,7 +38,7 @@ def check_own_rounding(
         error, fault = compare(case.steady, outputs, gear.narrowing.tolerance, gear.leeway)
         if not fault:
             record.add_error(error)
-        elif _loses_numbers(case.steady, outputs) or _overflows(gear.standard, case.feeds, writer):
+        elif _loses_numbers(case.steady, outputs) or _overflows(gear.standard, case.feeds, loader):
             raise Mismatch(fault, error)
         elif not record.remarks:
             record.remarks[f"the source's own type loses digits: truly rounded, {fault}"] = None
@@ -52,10 +52,9 @@ def _loses_numbers(want: Outputs, got: Outputs) -> bool:
     )
 
 
-def _overflows(narrow: Model, feeds: Feeds, writer: OnnxWriter) -> bool:
+def _overflows(narrow: Model, feeds: Feeds, loader: Loader) -> bool:
     wide, probes = with_peaks(widened(narrow), set(at_risk(narrow)))
-    inputs = {n: feeds[n].astype(numpy_type(wide.type(n).dtype)) for n in wide.graph.inputs}
-    peaks = Session(writer.write(wide, "wide")).run(inputs)
+    peaks = loader.session(wide).run(as_inputs_of(wide, feeds))
     return any(
         _PAST_A_MASK * LARGEST[narrow.type(name).dtype] < float(peaks[probe]) < math.inf
         for name, probe in probes.items()

@@ -14,28 +14,21 @@ import psutil
 from gearsweep_workers.contract.errors import ModelError, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.contract.rows import Crop, Padding
-from gearsweep_workers.ir.dtypes import DType, InputShapes, Type
+from gearsweep_workers.ir.dtypes import InputShapes, Type
 from gearsweep_workers.ir.graph import Model
-from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.request.varying import VaryingDim, varying_dims
-from gearsweep_workers.runtimes.compare import (
-    TYPE_TOLERANCES,
-    Outputs,
-    compare,
-    default_tolerance,
-    difference,
-    flattened,
-)
+from gearsweep_workers.runtimes import tolerances
+from gearsweep_workers.runtimes.compare import Outputs, compare, difference, flattened
 from gearsweep_workers.runtimes.isolation import Died, call_isolated
-from gearsweep_workers.runtimes.ort import CannotRun, Session
-from gearsweep_workers.runtimes.showing import session_showing
-from gearsweep_workers.sources.source import GearFactory, Runnable
+from gearsweep_workers.runtimes.loading import Loader
+from gearsweep_workers.runtimes.ort import CannotRun
+from gearsweep_workers.sources.source import GearFactory
 from gearsweep_workers.verify.boundaries import within_and_up_to
 from gearsweep_workers.verify.feeds import FeedMaker, Feeds
 from gearsweep_workers.verify.hidden_leaks import Hidden, hidden_tensors, padding_may_win
 from gearsweep_workers.verify.leaks import Side, cropped, first_leak, padded_feeds, real_difference
-from gearsweep_workers.verify.reference import Habits, Reference
+from gearsweep_workers.verify.reference import Expected, Habits, Reference
 from gearsweep_workers.verify.source_runs import SourceRunner
 from gearsweep_workers.verify.stage import VerifyStage
 
@@ -52,8 +45,8 @@ class _Trial(NamedTuple):
     missing: int
     feeds: list[Feeds]
     """The last has real data right up to the padding."""
-    noisy: set[str]
-    doubt: str | None
+    case: Expected
+    tolerance: float
 
 
 class _Finding(NamedTuple):
@@ -76,11 +69,9 @@ class PaddingCheck:
     ) -> None:
         """The trials may take so much memory, or else half of what the machine has free."""
         self._factory, self._data, self._options = factory, verify.data, options
-        self._threads, self._memory = threads, memory or psutil.virtual_memory().available // 2
-        (folder := scratch / "padding").mkdir(parents=True)
-        self._writer = OnnxWriter(folder)
-        self._written: dict[Model, Runnable] = {}
-        self._habits = Habits(options.tolerance or default_tolerance(factory.model))
+        self._memory = memory or psutil.virtual_memory().available // 2
+        self._loader = Loader(scratch / "padding", threads)
+        self._habits = Habits(options.tolerance or tolerances.of_model(factory.model))
 
     def verdicts(self, gears: Sequence[Gear], seen: Sequence[InputShapes]) -> list[Padding]:
         """`seen` has shapes that will be padded, even along a dim in which all gears are alike."""
@@ -157,13 +148,13 @@ class PaddingCheck:
             shapes[name] = (*dims[:axis], dims[axis] - (full - size), *dims[axis + 1 :])
         made = factory.source.make(Gear(factory.model, shapes, pinned=gear.pinned))
         small = Gear(made.standard, made.shapes, pinned=made.pinned)
-        runner = SourceRunner(small.model, partial(self._session, small.model))
+        runner = SourceRunner(small.model, partial(self._loader.session, small.model))
         maker = FeedMaker(small, factory.model, options.values, factory.plan.ranges)
         case = next(Reference(runner, small, maker, options, self._data, self._habits).cases())
         inputs, run = small.model.graph.inputs, partial(runner.run, batching=None)
         feeds = within_and_up_to(size, case.feeds, inputs, dict(dim.places), options.values, run)
-        doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
-        return _Trial(gear.standard, small.model, full - size, feeds, case.noisy, doubt)
+        tolerance = tolerances.of_padding(gear.standard, options.tolerance)
+        return _Trial(gear.standard, small.model, full - size, feeds, case, tolerance)
 
     def _verdict(self, trials: Sequence[_Trial]) -> Padding:
         side: Side = "end"
@@ -173,8 +164,8 @@ class PaddingCheck:
                 return Padding(safe=False, max_error=_finite(found.error), cause=found.leak)
             cause = f"only padding at the front is safe: at the end, {found.leak}"
             found, side = front, "front"
-        if found.doubt or all(trial.doubt for trial in trials):
-            return Padding(cause=found.doubt or trials[0].doubt)
+        if found.doubt or all(trial.case.doubt for trial in trials):
+            return Padding(cause=found.doubt or trials[0].case.doubt)
         crops = _crops(trials)
         return Padding(safe=True, max_error=found.error, cause=cause, side=side, crops=crops)
 
@@ -190,8 +181,8 @@ class PaddingCheck:
 
     def _findings(self, trial: _Trial, side: Side) -> Iterator[_Finding]:
         hidden = list(hidden_tensors(trial.small, trial.gear))
-        small = self._session(trial.small, [each.small_name for each in hidden])
-        gear = self._session(trial.gear, [each.name for each in hidden])
+        small = self._loader.session(trial.small, [each.small_name for each in hidden])
+        gear = self._loader.session(trial.gear, [each.name for each in hidden])
         for feeds in trial.feeds:
             want, padded = small.run(feeds), padded_feeds(feeds, trial.gear, side)
             try:
@@ -212,14 +203,14 @@ class PaddingCheck:
             shape = list(got[name].shape)
             shape[axis] -= surplus
             got[name] = cropped(got[name], shape, side)
-        steady = {name: output for name, output in want.items() if name not in trial.noisy}
-        error, fault = compare(steady, got, self._tolerance(trial.gear))
+        steady = {name: output for name, output in want.items() if name not in trial.case.noisy}
+        error, fault = compare(steady, got, trial.tolerance)
         return _Finding(error, fault and (self._cause(trial, feeds, names, side) or fault))
 
     def _in_hidden(
         self, trial: _Trial, feeds: Feeds, hidden: Hidden, want: Outputs, got: Outputs, side: Side
     ) -> _Finding:
-        node, tolerance = hidden.node, self._tolerance(trial.gear)
+        node, tolerance = hidden.node, trial.tolerance
         real, padded = want[hidden.small_name], got[hidden.name]
         error, fault = real_difference(real, padded, tolerance)
         if fault:
@@ -235,27 +226,10 @@ class PaddingCheck:
         """Only a leak at the end is reported, so only that is traced to its node."""
         if side == "end":
             with suppress(CannotRun, MemoryError):
-                small, gear = self._runnable(trial.small), self._runnable(trial.gear)
-                tolerance = self._tolerance(trial.gear)
-                if node := first_leak(small, gear, feeds, ends, tolerance, self._threads):
+                models = trial.small, trial.gear
+                if node := first_leak(*models, feeds, ends, trial.tolerance, self._loader):
                     return f"{node} lets the padding in"
         return None
-
-    def _tolerance(self, model: Model) -> float:
-        if self._options.tolerance is not None:
-            return self._options.tolerance
-        used = {value.dtype for value in model.types.values()}
-        return max(TYPE_TOLERANCES.get(dtype, 0.0) for dtype in (DType.FLOAT, *used))
-
-    def _runnable(self, model: Model) -> Runnable:
-        if model not in self._written:
-            path = self._writer.write(model, str(len(self._written)))
-            self._written[model] = Runnable(path, model)
-        return self._written[model]
-
-    def _session(self, model: Model, shown: Sequence[str] = ()) -> Session:
-        inner = set(shown).difference(model.graph.inputs, model.graph.outputs)
-        return session_showing(self._runnable(model).path, self._threads, values=inner)
 
 
 def _with_constant_sums(

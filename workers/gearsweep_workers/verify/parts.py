@@ -18,9 +18,9 @@ from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.ops.operators import BROADCASTS, REDUCTIONS, is_random
 from gearsweep_workers.passes.gear import Gear
+from gearsweep_workers.runtimes import tolerances
 from gearsweep_workers.runtimes.compare import (
     SMALLEST_SCALE,
-    TYPE_TOLERANCES,
     Difference,
     Outputs,
     compare,
@@ -177,7 +177,7 @@ class Parts:
         def judged(name: str, want: Outputs) -> Difference:
             tensor = found.shared[name]
             if not isinstance(results[name], np.ndarray) or tensor.name not in want:
-                tolerance = self._rigour.tolerance or TYPE_TOLERANCES[DType.FLOAT]
+                tolerance = self._rigour.tolerance or tolerances.of_types(DType.FLOAT)
                 return compare(want, flattened({name: results[name]}), tolerance)
             got = tensor.restored(results[name], want[tensor.name].shape)
             return self._difference(name, want[tensor.name], got, inputs)
@@ -217,7 +217,7 @@ class Parts:
         elif tolerance is None:
             names = (name, *(each for node in part for each in node.outputs))
             types = self._source_types.intersection(self._written.type(n).dtype for n in names)
-            tolerance = max((TYPE_TOLERANCES.get(dtype, 0.0) for dtype in types), default=0.0)
+            tolerance = tolerances.of_types(*types)
         smallest = 0.0 if self._rigour.keeps_arithmetic or not part else SMALLEST_SCALE
         if any(node.op in REDUCTIONS for node in part) and not self._rigour.keeps_arithmetic:
             # Terms may cancel, and leave little but the rounding of the largest.

@@ -20,14 +20,15 @@ from gearsweep_workers.runtimes.compare import (
     widened,
 )
 from gearsweep_workers.runtimes.ties import Ranking
+from gearsweep_workers.runtimes.tolerances import NARROW_LEEWAY
 from gearsweep_workers.verify.feeds import Feeds
 from gearsweep_workers.verify.graph_file import GraphFile
 
 _DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
 _RUNNERS_UP = 16
 """How many candidates past the last place are tried, at least."""
-_FAR, _MASK = 16, 1e4
-"""Picked scores near 0 still carry the rounding of their list's largest, unless that is a mask."""
+_MASK = 1e4
+"""From here up, a score is taken for a mask, which adds no rounding to the others."""
 
 
 def ranked_outputs(model: Model) -> dict[Node, list[str]]:
@@ -61,10 +62,10 @@ def find_ranking(
     if compare(want, flattened({name: values[name] for name in want}), tolerance).fault:
         return None  # Only a gear that agrees with its source may speak for it.
     order = scores.argsort(1, kind="stable")[:, : count + max(count, _RUNNERS_UP)]
-    floor = np.abs(scores).max(1, keepdims=True, initial=0, where=np.abs(scores) < _MASK) / _FAR
+    largest = np.abs(scores).max(1, keepdims=True, initial=0, where=np.abs(scores) < _MASK)
     scores = np.take_along_axis(scores, order, 1)
     scales = magnitudes(scores[:, :count]).max(1, keepdims=True, initial=SMALLEST_SCALE)
-    margins = np.maximum(scales, floor) * tolerance * picker.has_floats
+    margins = np.maximum(scales, largest / NARROW_LEEWAY) * tolerance * picker.has_floats
     is_near = scores <= scores[:, [count - 1]] + margins
     runs, candidates = [], []
     for start in range(0, is_near.sum(1).max(), count):

@@ -7,7 +7,8 @@ import xxhash
 from gearsweep_workers.contract.rows import Fingerprint, GearRow, Verdict
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.passes.gear import Gear
-from gearsweep_workers.runtimes.compare import Outputs, output_tolerances
+from gearsweep_workers.runtimes import tolerances
+from gearsweep_workers.runtimes.compare import Outputs
 from gearsweep_workers.verify.data import Batch
 from gearsweep_workers.verify.fingerprints import fingerprints
 
@@ -77,9 +78,9 @@ def digest(arrays: Outputs) -> str:
     return found.hexdigest()
 
 
-def loose_tolerances(gear: Gear, outputs: Outputs, chosen: float | None) -> dict[str, float]:
+def loose_tolerances(
+    gear: Gear, outputs: Outputs, chosen: float | None, least: float = 0.0
+) -> dict[str, float]:
     """Return how far each output may be from one that another machine computed."""
-    by_port = output_tolerances(gear.standard)
-    least = gear.narrowing.tolerance if gear.narrowing else 0.0
-    found = {n: by_port.get(n, by_port.get(n.partition("[")[0], 0.0)) for n in outputs}
-    return {n: max(least, each if chosen is None else chosen) for n, each in found.items()}
+    least = max(least if chosen is None else 0.0, gear.narrowing.tolerance if gear.narrowing else 0)
+    return tolerances.of_outputs(gear.standard, outputs, least, chosen)

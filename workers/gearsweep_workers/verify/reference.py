@@ -32,7 +32,7 @@ class Expected:
     noisy: set[str]
     """The outputs that differ from run to run."""
     doubt: str | None = None
-    """Why agreeing with the other outputs would prove nothing."""
+    """Why agreeing with the outputs would not prove a gear right."""
     batch: Batch | None = None
     """The user's data, if the inputs are not seeded."""
     style: Style = STYLES[0]
@@ -100,8 +100,7 @@ class Reference:
             except CannotRun as error:
                 failures.append(error)
                 continue
-            found = found if found.noisy else self._with_doubt(found)
-            if not found.doubt:
+            if found.noisy or not (found := self._with_doubt(found)).doubt:
                 return found
             doubtful = doubtful or found
         if doubtful is None:
@@ -151,7 +150,8 @@ class Reference:
             if not noisy.issuperset(outputs):
                 again = self._outputs(feeds)
                 noisy |= {n for n, x in outputs.items() if difference(x, again.get(n), 0).fault}
-        return Expected(feeds, outputs, noisy, is_gears_own=bool(own))
+        doubt = f"output {min(noisy)!r} is random" if noisy else None
+        return Expected(feeds, outputs, noisy, doubt, is_gears_own=bool(own))
 
     def _candidates(self) -> Iterator[tuple[Style, Feeds]]:
         for style in sorted(STYLES, key=lambda style: style != self.habits.telling_style):

@@ -13,8 +13,9 @@ from gearsweep_workers.ir.tensors import numpy_type
 from gearsweep_workers.ops.operators import is_random
 from gearsweep_workers.passes.gear import Batching, Gear
 from gearsweep_workers.runtimes.compare import Outputs, flattened
+from gearsweep_workers.runtimes.loading import SHAPE_PROBE, session_showing, shapes_to_check
 from gearsweep_workers.runtimes.ort import CannotRun
-from gearsweep_workers.runtimes.showing import SHAPE_PROBE, session_showing, shapes_to_check
+from gearsweep_workers.runtimes.ports import as_inputs_of, transposed
 from gearsweep_workers.sources.source import Runnable
 from gearsweep_workers.verify.feeds import Feeds
 from gearsweep_workers.verify.likeness import Likeness
@@ -49,20 +50,15 @@ def joined(runs: Sequence[Mapping[str, Any]], batching: Batching | None) -> Outp
 
 def in_gear_ports(feeds: Feeds, gear: Gear) -> Feeds:
     """Return the source's inputs in the layouts and types in which a gear takes them."""
-    ported = {}
-    for name in filter(feeds.__contains__, gear.model.graph.inputs):
-        value = feeds[name]
-        value = value.transpose(gear.port_perms[name]) if name in gear.port_perms else value
-        dtype = numpy_type(gear.model.type(name).dtype) if gear.narrowing else None
-        ported[name] = np.asarray(value, dtype, order="C")
-    return ported
+    moved = transposed(feeds, gear.port_perms)
+    if gear.narrowing:
+        return as_inputs_of(gear.model, moved)
+    return {n: np.asarray(moved[n], order="C") for n in gear.model.graph.inputs if n in moved}
 
 
 def in_source_ports(outputs: Outputs, gear: Gear) -> Outputs:
     """Return a gear's outputs in the layouts and types in which the source gives them."""
-    ported = dict(outputs)
-    for name in outputs.keys() & gear.port_perms.keys():
-        ported[name] = outputs[name].transpose(np.argsort(gear.port_perms[name]))
+    ported = transposed(outputs, gear.port_perms, back=True)
     for name in outputs if gear.narrowing else ():
         if dtype := gear.standard.type(name).dtype:
             ported[name] = ported[name].astype(numpy_type(dtype), copy=False)

@@ -12,19 +12,19 @@ from gearsweep_workers.contract.errors import Mismatch, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.contract.receipts import DataUse, Proof
 from gearsweep_workers.contract.rows import GearRow, ModelRow, Verdict
-from gearsweep_workers.files import stores
-from gearsweep_workers.files.data_files import fetch_data, list_data
 from gearsweep_workers.ir.graph import Model
-from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear, History
 from gearsweep_workers.passes.stage import Inputs
+from gearsweep_workers.runtimes import tolerances
 from gearsweep_workers.runtimes.backend import Sample
-from gearsweep_workers.runtimes.compare import default_tolerance, flattened
+from gearsweep_workers.runtimes.compare import flattened
+from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.runtimes.ports import transposed
 from gearsweep_workers.runtimes.ties import Ranking
 from gearsweep_workers.sources.source import GearFactory, Source
 from gearsweep_workers.verify.data import Data, Use
-from gearsweep_workers.verify.feeds import STYLES, Feeds, has_open_inputs
+from gearsweep_workers.verify.feeds import STYLES, has_open_inputs
 from gearsweep_workers.verify.graph_file import GraphFile
 from gearsweep_workers.verify.parts import Rigour
 from gearsweep_workers.verify.rankings import find_ranking, ranked_outputs
@@ -34,7 +34,6 @@ from gearsweep_workers.verify.runners import in_gear_ports, in_source_ports
 from gearsweep_workers.verify.verifier import Trial, Verifier
 
 _WEAKEST_FIRST = (Verdict.SKIPPED, Verdict.INCONCLUSIVE, Verdict.PASSED)
-_FLOAT16_HARDWARE = 2e-2
 _NO_SOURCE = "it agrees with the gear, but the source cannot run at these shapes"
 
 
@@ -53,9 +52,7 @@ class VerifyStage:
         self._factory = factory
         self._scratch = scratch
         self._threads = threads
-        data = options.data
-        given = fetch_data(list_data(data), stores.parent(data), scratch / "data") if data else ()
-        self.data = Data(given, test_data, source.model, options)
+        self.data = Data(source.model, options, test_data, scratch)
         self._verifiers: dict[tuple[Model | None, bool], Verifier] = {}
         self.first_styles: tuple[tuple[bool, int], ...] | None = None
         """A gear's inputs follow from the first gear's, whichever others this process has seen."""
@@ -75,45 +72,32 @@ class VerifyStage:
     def data_notes(self, uses: Iterable[DataUse]) -> list[str]:
         return self.data.notes(map(Use._make, uses))
 
-    def inputs(self, gear: Gear, count: int) -> list[Feeds]:
-        """Return up to `count` sets of inputs in the source's ports: the user's, or else seeded."""
-        return self.inputs_and_source(gear, count).sets
-
     def inputs_and_source(self, gear: Gear, count: int) -> Inputs:
+        """Return up to `count` sets of inputs in the source's ports: the user's, or else seeded."""
         return self._verifier(gear).inputs(gear, count)
-
-    def expected(self, gear: Gear) -> Expected:
-        """Return inputs with the source's outputs on them, or raise Unsupported."""
-        return self._verifier(gear).expected(gear)
 
     def sample(self, path: Path, gear: Gear, row: GearRow) -> Sample:
         """Return what to hold the gear's artifacts to, or raise Unsupported."""
-        tolerance = self._options.backend_tolerance
-        if tolerance is None:  # A narrowed gear starts from an error that was accepted.
-            own = default_tolerance(gear.standard)
-            tolerance = max(_FLOAT16_HARDWARE, own) + (row.max_error or 0)
+        chosen = self._options.backend_tolerance
+        tolerance = tolerances.of_artifact(gear.standard, row.max_error, chosen)
         if gear.changed_dims:
-            feeds = self.inputs(gear, 1)[0]
+            feeds = self.inputs_and_source(gear, 1).sets[0]
             try:
                 outputs = flattened(Session(path).run(in_gear_ports(feeds, gear)))
             except CannotRun as error:
                 raise Unsupported(f"ONNX Runtime cannot run the gear: {error}") from None
             case = Expected(feeds, in_source_ports(outputs, gear), set(), _NO_SOURCE)
-            doubt = case.doubt
         else:
-            case = self.expected(gear)
-            doubt = f"output {min(case.noisy)!r} is random" if case.noisy else case.doubt
-            doubt = row.verification_reason if row.verification == Verdict.INCONCLUSIVE else doubt
-            outputs = {
-                name: x.transpose(gear.port_perms.get(name, range(x.ndim)))
-                for name, x in case.steady.items()
-            }
+            case = self._verifier(gear).expected(gear)
+            if row.verification == Verdict.INCONCLUSIVE:
+                case = replace(case, doubt=row.verification_reason)
+            outputs = transposed(case.steady, gear.port_perms)
         rankings = list(filter(None, self._rankings(gear, case, tolerance)))
-        return Sample(in_gear_ports(case.feeds, gear), outputs, tolerance, doubt, rankings)
+        return Sample(in_gear_ports(case.feeds, gear), outputs, tolerance, case.doubt, rankings)
 
     def _rankings(self, gear: Gear, case: Expected, tolerance: float) -> Iterator[Ranking | None]:
         if ranked := ranked_outputs(gear.standard):
-            file = GraphFile(self._forms.write(gear.standard, "ranked"), self._threads)
+            file = GraphFile(self._loader.path(gear.standard), self._threads)
             for node, names in ranked.items():
                 want = {name: x for name, x in case.steady.items() if name in names}
                 with suppress(CannotRun):
@@ -165,8 +149,8 @@ class VerifyStage:
         return Path(mkdtemp(dir=folder))
 
     @cached_property
-    def _forms(self) -> OnnxWriter:
-        return OnnxWriter(self._emptied("forms"))
+    def _loader(self) -> Loader:
+        return Loader(self._emptied("forms"), self._threads)
 
     def _verifier(self, gear: Gear) -> Verifier:
         guesses_sizes = has_open_inputs(gear.standard)
@@ -178,8 +162,7 @@ class VerifyStage:
                 self._options,
                 self._factory.plan.ranges,
                 self.data,
-                self._forms,
-                threads=self._threads,
+                self._loader,
                 guesses_sizes=guesses_sizes,
             )
         if self.first_styles is not None and not gear.reference:

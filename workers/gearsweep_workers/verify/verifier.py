@@ -13,18 +13,13 @@ from gearsweep_workers.contract.errors import InvalidGear, Mismatch, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import GE_DOMAIN, Model
-from gearsweep_workers.ir.tensors import Tensor, is_float
-from gearsweep_workers.onnx.write import OnnxWriter
+from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.precision.rounding import truly_rounded
 from gearsweep_workers.passes.stage import Inputs
-from gearsweep_workers.runtimes.compare import (
-    TYPE_TOLERANCES,
-    Difference,
-    Outputs,
-    compare,
-    default_tolerance,
-)
+from gearsweep_workers.runtimes import tolerances
+from gearsweep_workers.runtimes.compare import Difference, Outputs, compare
+from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun, Session
 from gearsweep_workers.sources.source import Runnable
 from gearsweep_workers.verify.data import Data
@@ -42,8 +37,6 @@ from gearsweep_workers.verify.signs import decides, has_no_number, varying
 from gearsweep_workers.verify.source_runs import SourceRunner
 from gearsweep_workers.verify.twins import is_made_alike
 
-_TIGHT = 0.1
-"""The share of its type's tolerance within which an output needs no closer look."""
 _TRIED = "tried: set `data` or `values`"
 
 
@@ -72,9 +65,8 @@ class Verifier:
         options: ModelOptions,
         ranges: Mapping[str, Mapping[int, tuple[int, int | None]]],
         data: Data,
-        writer: OnnxWriter,
+        loader: Loader,
         *,
-        threads: int = 1,
         guesses_sizes: bool = False,
     ) -> None:
         """With `guesses_sizes`, inputs have open dims, and a guess may be one that crashes."""
@@ -83,17 +75,14 @@ class Verifier:
         self._options = options
         self._ranges = ranges
         self._data = data
-        self._writer = writer
-        """For the forms of a gear that only verification runs."""
-        self._threads = threads
+        self._loader, self._threads = loader, loader.threads
         self._loaded: dict[tuple[Model, bool], GearRunner] = {}
         self._seeds: dict[str, int] = {}
         self._checked_tables: set[Tensor] = set()
         self._digests: Digests = {}
-        load = partial(_loaded, source, threads, bool(options.out_nodes), isolated=guesses_sizes)
+        load = partial(_loaded, source, self._threads, bool(options.out_nodes), guesses_sizes)
         self._source_runner = SourceRunner(source.model, load)
-        chosen = options.tolerance
-        self.habits = Habits(default_tolerance(source.model) if chosen is None else chosen)
+        self.habits = Habits(tolerances.of_model(source.model, chosen=options.tolerance))
 
     @cached_property
     def _source_file(self) -> GraphFile:
@@ -196,8 +185,7 @@ class Verifier:
             isolated = self._guesses_sizes and bool(trial.gear.changed_dims)
             written = trial.written
             if trial.gear.narrowing:
-                path = self._writer.write(truly_rounded(written.model), "rounded")
-                written = written._replace(path=path)
+                written = written._replace(path=self._loader.path(truly_rounded(written.model)))
             try:
                 runner = GearRunner(
                     written, trial.gear, self._threads, isolated=isolated, likeness=likeness
@@ -210,7 +198,7 @@ class Verifier:
     def _check_own_rounding(self, trial: Trial, reference: Reference) -> Record:
         try:
             runner = self._runner(trial, refusal=CannotRun)
-            return check_own_rounding(trial.gear, runner, self._cases(reference), self._writer)
+            return check_own_rounding(trial.gear, runner, self._cases(reference), self._loader)
         except CannotRun as error:
             return Record.skipped(f"the source does not run under true rounding: {error}")
 
@@ -229,15 +217,9 @@ class Verifier:
         gear, first = trial.gear, trial.gear.standard
         record = Record() if gear.is_narrow_as_exported else self._check_alone(trial)
         if record.is_run and (trial.written.model is not first or gear.narrowing):
-            verifier = Verifier(
-                Runnable(self._writer.write(first, "first"), first),
-                self._options,
-                self._ranges,
-                self._data,
-                self._writer,
-                threads=self._threads,
-                guesses_sizes=self._guesses_sizes,
-            )
+            source = Runnable(self._loader.path(first), first)
+            settings = self._options, self._ranges, self._data, self._loader
+            verifier = Verifier(source, *settings, guesses_sizes=self._guesses_sizes)
             as_first = replace(gear, changed_dims=[], batching=None)
             record.add_findings(verifier.check(replace(trial, gear=as_first)))
         return record
@@ -298,7 +280,7 @@ class Verifier:
         record.add_error(found.error if found else whole.error)
 
         if case.noisy and not is_judged:
-            record.doubts[""] = f"output {min(case.noisy)!r} is random"
+            record.doubts[""] = str(case.doubt)
         for name in sorted(blind):
             if has_no_number(steady[name]):
                 record.doubts[name] = f"output {name!r} has no finite value on any inputs {_TRIED}"
@@ -333,7 +315,7 @@ class _SourceFails(Unsupported):
     """The source loads, but runs on none of the inputs tried."""
 
 
-def _loaded(source: Runnable, threads: int, is_cut: bool, *, isolated: bool) -> Session:
+def _loaded(source: Runnable, threads: int, is_cut: bool, isolated: bool) -> Session:
     if is_cut:  # What was cut off may be what ONNX Runtime cannot run.
         file = GraphFile(source.path, threads)
         return file.session(source.model.graph.outputs, {}, isolated=isolated)
@@ -343,11 +325,10 @@ def _loaded(source: Runnable, threads: int, is_cut: bool, *, isolated: bool) -> 
 def _tolerances(trial: Trial, outputs: Outputs) -> tuple[dict[str, float], dict[str, float]]:
     """Return how far each output may be off, and how far without a look at the parts."""
     narrowing, rigour = trial.gear.narrowing, trial.rigour
-    if (chosen := narrowing.tolerance if narrowing else rigour.tolerance) is not None:
-        return dict.fromkeys(outputs, chosen), dict.fromkeys(outputs, chosen)
+    chosen = narrowing.tolerance if narrowing else rigour.tolerance
     allowed = {
-        name: TYPE_TOLERANCES.get(np_dtype_to_tensor_dtype(x.dtype), 0.0) if is_float(x) else 0.0
+        name: tolerances.of_types(np_dtype_to_tensor_dtype(x.dtype), chosen=chosen)
         for name, x in outputs.items()
     }
-    share = 0.0 if rigour.keeps_arithmetic else _TIGHT
-    return allowed, {name: share * each for name, each in allowed.items()}
+    share = 0.0 if rigour.keeps_arithmetic else tolerances.NEGLIGIBLE_SHARE
+    return allowed, {n: share * x if chosen is None else x for n, x in allowed.items()}

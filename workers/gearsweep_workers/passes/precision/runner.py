@@ -9,14 +9,15 @@ import numpy as np
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.graph import Model
-from gearsweep_workers.ir.tensors import Array, Tensor, numpy_type
-from gearsweep_workers.onnx.write import OnnxWriter
+from gearsweep_workers.ir.tensors import Array, Tensor
 from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.network import Network
 from gearsweep_workers.passes.precision.probes import NOT_RUN, with_peaks
 from gearsweep_workers.passes.precision.rounding import truly_rounded
 from gearsweep_workers.runtimes.compare import Outputs, flattened
+from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.runtimes.ports import as_inputs_of
 
 Feeds = Mapping[str, Array]
 Probe = Callable[[Model, Set[str]], tuple[Model, dict[str, str]]]
@@ -37,13 +38,12 @@ class Loaded:
     """A form with probes, which runs once for each set of inputs."""
 
     def __init__(self, model: Model, session: Session, readings: Mapping[str, str]) -> None:
-        self._outputs, self._session, self._readings = model.graph.outputs, session, readings
-        self._dtypes = {name: numpy_type(model.type(name).dtype) for name in model.graph.inputs}
+        self._model, self._session, self._readings = model, session, readings
         self._runs: list[tuple[Feeds, dict[str, Any]]] = []
 
     def outputs(self, feeds: Feeds) -> Outputs:
         results = self._results(feeds)
-        return flattened({name: results[name] for name in self._outputs})
+        return flattened({name: results[name] for name in self._model.graph.outputs})
 
     def readings(self, feeds: Feeds) -> Outputs:
         results = self._results(feeds)
@@ -51,7 +51,7 @@ class Loaded:
         return {name: each for name, each in read if each.flat[0] != NOT_RUN}
 
     def _results(self, given: Feeds) -> dict[str, Any]:
-        feeds = {name: given[name].astype(t, copy=False) for name, t in self._dtypes.items()}
+        feeds = as_inputs_of(self._model, given)
         for earlier, results in self._runs:
             if all(x is earlier[n] or np.array_equal(x, earlier[n]) for n, x in feeds.items()):
                 return results
@@ -63,8 +63,7 @@ class Runner:
     """Writes each form of a weight once for all gears."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._writer = OnnxWriter(folder)
+        self._loader = Loader(folder)
         self._peak = cache(_peak)
         self._last_tried: dict[Model, Loaded] = {}
 
@@ -78,7 +77,7 @@ class Runner:
         model, probes = probe(form.model, set(map(form.name, names)))
         readings = {name: probes[form.name(name)] for name in names if form.name(name) in probes}
         try:
-            return Loaded(form.model, Session(self._written(model), isolated=isolated), readings)
+            return Loaded(form.model, self._loader.session(model, isolated=isolated), readings)
         except CannotRun as error:
             raise unmeasurable(error) from None
 
@@ -88,10 +87,6 @@ class Runner:
             self._last_tried.clear()  # A session holds on to its memory.
             self._last_tried[form.model] = self.load(rounded_form(form), with_peaks, watched)
         return self._last_tried[form.model]
-
-    def _written(self, model: Model) -> Path:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return self._writer.write(model, "trial")
 
 
 def _peak(tensor: Tensor) -> float:

@@ -26,7 +26,7 @@ from gearsweep_workers.passes.precision.runner import Runner
 from gearsweep_workers.passes.precision.search import Outcome, Plan, Search, planned
 from gearsweep_workers.passes.stage import Stage, StageContext
 from gearsweep_workers.request.precision import Rule, precision_request
-from gearsweep_workers.runtimes.compare import TYPE_TOLERANCES, default_tolerance
+from gearsweep_workers.runtimes import tolerances
 
 _MOST_LISTED = 8
 _MOST_BORROWED = 4
@@ -121,9 +121,7 @@ class _Precision:
         return replace(gear, model=model, narrowing=narrowing, cause=cause)
 
     def _tolerance(self, gear: Gear, dtype: int) -> float:
-        chosen = self._context.options.tolerance
-        own = default_tolerance(gear.standard)
-        return max(own, TYPE_TOLERANCES[dtype]) if chosen is None else chosen
+        return tolerances.of_model(gear.standard, dtype, chosen=self._context.options.tolerance)
 
     def _measure(self, gear: Gear, network: Network, inputs: GearInputs) -> Measurements:
         return Measurements(self._runner, network, inputs, self._tolerance(gear, network.dtype))
@@ -193,7 +191,7 @@ def _with_shapes(gear: Gear, shapes: Mapping[str, Shape | None]) -> Gear:
 
 def _narrowest_result(model: Model) -> int | None:
     dtypes = {model.type(name).dtype for node in model.graph.walk() for name in node.outputs}
-    return max(HALVES & dtypes, key=TYPE_TOLERANCES.__getitem__, default=None)
+    return max(HALVES & dtypes, key=tolerances.of_types, default=None)
 
 
 def _dialect(model: Model, dtype: int) -> Dialect:
