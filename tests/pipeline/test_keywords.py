@@ -17,6 +17,11 @@ gearsweep.run("zoo", out="out", dynamic_batch_size=[1, 4], workers=2, traffic=Pa
 gearsweep.convert("a.onnx", "out", dim={"batch": range(1, 3), "n": 8}, precision="fp16")
 gearsweep.convert("a.onnx", "out", values={"x": {"range": (0, 1)}}, gears=[{"x": [1, 8], "n": 2}])
 gearsweep.run("zoo", out="out", dynamic_batchsize="1,4")  # wrong
+gearsweep.make_gears("a.onnx", opset=13, require=["static"], pin={"flag": True})
+gearsweep.make_gears("a.onnx", workers=2)  # wrong
+gearsweep.inspect("a.onnx")["inputs"][0]["name"].upper()
+gearsweep.inspect("a.onnx")["inptus"]  # wrong
+gearsweep.make_gear("a.onnx")  # wrong
 gearsweep.run("zoo", out="out", opset="13")  # wrong
 gearsweep.convert("a.onnx", "out", precision="fp8")  # wrong
 gearsweep.convert("a.onnx", "out", compile={"comand": ["cc"]})  # wrong

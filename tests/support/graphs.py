@@ -22,6 +22,19 @@ from gearsweep_workers.runtimes.ort import Session
 LONG = os.environ.get("GEARSWEEP_LONG_TESTS") == "1"
 
 
+DECODER = """g (float[batch, new, 4] x, float[batch, past, 4] cache, float[batch, total] mask)
+    => (float[batch, new, 4] y, float[batch, ?, 4] present) <int64[1] one = {1}> {
+    present = Concat<axis = 1>(cache, x)
+    keys = Transpose<perm = [0, 2, 1]>(present)
+    scores = MatMul(x, keys)
+    row = Unsqueeze(mask, one)
+    bias = Log(row)
+    masked = Add(scores, bias)
+    weights = Softmax(masked)
+    y = MatMul(weights, present)
+}"""
+
+
 def parse(text, opset=18, /, **weights):
     """Parse a graph in ONNX's text syntax. A weight is an array, or a shape to fill with noise."""
     header = (

@@ -14,7 +14,6 @@ import click
 
 import gearsweep
 from gearsweep.cli.flags import SweepCommand, as_options
-from gearsweep.cli.reduce_command import reduce_command
 from gearsweep.cli.regression_commands import diff_command, report_command
 from gearsweep.common.display import printable
 from gearsweep.common.errors import UsageError
@@ -123,7 +122,25 @@ def demo(out: Path) -> None:
 
 commands.add_command(diff_command)
 commands.add_command(report_command)
-commands.add_command(reduce_command)
+
+
+@commands.command()
+@click.argument("source", metavar="MODEL|SWEEP")
+@click.option("--out", required=True, type=Path, metavar="DIR", help="For the reduced model.")
+@click.option("--check", metavar="COMMAND", help="Fails on {model}, perhaps with {inputs}.")
+@click.option("--input-shape", metavar="SHAPES", help="Sizes for its open dims.")
+@click.option("--data", metavar="PATH", help="Its inputs, as for `run`. Default: seeded ones.")
+@click.option("--model", metavar="NAME", help="Of a sweep: the failed model.")
+@click.option("--gear", type=int, help="Of a sweep: the failed gear. Default: the first.")
+@click.option("--workers", type=click.IntRange(1), help="Checks at once. Default: up to 4.")
+@click.option("--budget", type=float, metavar="SECONDS", help="For the whole. Default: 1800.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="For a check. Default: 600.")
+def reduce(**flags: Any) -> None:
+    """Shrink a model, or a sweep's failed gear, to a few nodes that fail in the same way.
+
+    Example: gearsweep reduce model.onnx --check 'atc --model={model} ...' --out repro
+    """
+    gearsweep.reduce(progress=True, **as_options((), **flags))
 
 
 def _exit_by(sweep: "gearsweep.Sweep") -> NoReturn:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -39,9 +38,11 @@ def run(
         each if isinstance(each, Iterable) and not isinstance(each, str | bytes) else [each]
         for each in sources
     )
-    request = read_request([source for group in groups for source in group], out, config, options)
+    paths = [source for group in groups for source in group]
     globs = tuple(glob.removeprefix("./") for glob in ([only] if isinstance(only, str) else only))
-    return _sweep(replace(request, only=globs, force=force, prune=prune), shown)
+    return _sweep(
+        read_request(paths, out, config, options, only=globs, force=force, prune=prune), shown
+    )
 
 
 def convert(
@@ -60,8 +61,9 @@ def convert(
     if Path(path_text(model)).is_dir():
         raise UsageError(f"{model} is a folder: `run` sweeps folders")
     shown = Progress(progress)
-    request = read_request([model], out, config, options)
-    return _sweep(replace(request, force=force, is_conversion=True), shown)
+    return _sweep(
+        read_request([model], out, config, options, force=force, is_conversion=True), shown
+    )
 
 
 def _sweep(request: SweepRequest, progress: Progress) -> Sweep:

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from gearsweep.common.errors import UsageError
 from gearsweep.common.locations import PathLike
-from gearsweep.planning.discovery import Found, discover
+from gearsweep.planning.discovery import discover
+from gearsweep.planning.naming import Found
 from gearsweep_workers.contract.errors import BadInput
+from gearsweep_workers.contract.facts import ModelFacts
 from gearsweep_workers.files.members import Contents, Member
 from gearsweep_workers.files.scratch import scratch_folder
 from gearsweep_workers.jobs import fetching
 
 
-def inspect(model: PathLike) -> dict[str, Any]:
+def inspect(model: PathLike) -> ModelFacts:
     """Describe a model: its format, inputs, outputs, gears, operators and layouts."""
     from gearsweep_workers.convert.inspection import inspect_model
 

@@ -8,16 +8,21 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gearsweep.commands.failing_check import LOG, OUT, Check, Ending
+from gearsweep.commands.failed_row import failed_row
+from gearsweep.commands.failing_check import LOG, OUT, Check, Ending, shell_command
 from gearsweep.commands.inspection import only_model
 from gearsweep.common.display import bytes_text, counted, printable, shortened
-from gearsweep.common.errors import UsageError
+from gearsweep.common.errors import UsageError, warn
+from gearsweep.common.locations import PathLike, path_text
 from gearsweep.planning.config import load_config
 from gearsweep_workers.contract.settings import merge
+from gearsweep_workers.files.scratch import scratch_folder
+from gearsweep_workers.jobs import machine
 from gearsweep_workers.jobs.child_process import describe_exit
 from gearsweep_workers.reduction import files
 from gearsweep_workers.reduction.search import Search
@@ -27,6 +32,45 @@ from gearsweep_workers.reduction.weights import own_weights
 COMMAND, _WEIGHTS = "command.sh", "weights.bin"
 _SHELL_COULD_NOT_RUN = (126, 127)
 _PATIENCE, _LEAST_TIMEOUT = 10, 60
+_MOST_WORKERS = 4  # Beyond that, more checks at once save little time, and cost many checks.
+
+
+def reduce(
+    source: PathLike,
+    out: PathLike,
+    *,
+    check: str | None = None,
+    input_shape: str | None = None,
+    data: PathLike | None = None,
+    model: str | None = None,
+    gear: int | None = None,
+    workers: int | None = None,
+    budget: float = 1800,
+    timeout: float = 600,
+    progress: bool = False,
+) -> Path:
+    """Shrink a model on which the shell command `check` fails, or a sweep's failed gear.
+
+    Return the path of the small model, in `out`. Warn if it still holds weights of the source's.
+    """
+    source, error_kind = path_text(source), None
+    if check is None and Path(source).is_file():
+        raise UsageError("a model needs --check 'COMMAND {model}', which fails on it")
+    if check is not None and "{model}" not in check:
+        raise UsageError("--check needs {model}, where each candidate's path goes")
+    given = {key: value for key, value in [("input_shape", input_shape), ("data", data)] if value}
+    with scratch_folder() as scratch:
+        if check is None:
+            source, of_row, command, error_kind = failed_row(source, model, gear, scratch)
+            given = of_row | given
+        else:
+            command = partial(shell_command, check)
+        workers = max(1, workers or min(machine.cores(), _MOST_WORKERS))
+        reduction = _Reduction(
+            Check(command), Path(out), scratch, workers, budget, timeout, progress
+        )
+        reduction.run(source, given, error_kind)
+    return Path(out, files.MODEL)
 
 
 class _OutOfTime(Exception):
@@ -34,7 +78,7 @@ class _OutOfTime(Exception):
 
 
 @dataclass
-class Reduction:
+class _Reduction:
     """One run of `reduce`."""
 
     check: Check
@@ -43,6 +87,7 @@ class Reduction:
     workers: int
     budget: float
     timeout: float
+    progress: bool
     _checks: int = 0
     _start: float = field(default_factory=time.monotonic)
 
@@ -63,7 +108,7 @@ class Reduction:
             try:
                 self._search.run()
             except _OutOfTime:
-                self._say("The time is up: raise --budget to go further")
+                self._caution("The time is up: raise --budget to go further")
                 self._drop_weights()
             except KeyboardInterrupt:
                 self._say("One last check, to leave out the weights: press Ctrl-C again to skip it")
@@ -104,7 +149,7 @@ class Reduction:
     def _fails(self, candidates: Sequence[Specimen]) -> list[bool]:
         if time.monotonic() - self._start > self.budget:
             raise _OutOfTime
-        if sys.stderr.isatty():
+        if self.progress and sys.stderr.isatty():
             print(f"\r\x1b[K{self._state(self._search.best)}", end="", file=sys.stderr, flush=True)
         self._logs = {self._search.best: self._logs[self._search.best]}
         return [bool(end and end.is_like(self._failure)) for end in self._endings(candidates)]
@@ -137,9 +182,13 @@ class Reduction:
         (out / LOG).write_bytes(self._logs[best])
         self._say(f"From {counted(start.model.node_count(), 'node')} to {self._state(best)}")
         if kept := ", ".join(map(str, own_weights(best))):
-            self._say(f"It still holds the source's own weights, or what may tell of them: {kept}")
+            self._caution(
+                f"It still holds the source's own weights, or what may tell of them: {kept}"
+            )
         if (out / OUT).exists():
-            self._say(f"Do not send {out / OUT}: it is not from this model, and may hold weights")
+            self._caution(
+                f"Do not send {out / OUT}: it is not from this model, and may hold weights"
+            )
         self._say(f"Wrote {out / files.MODEL}; {out / COMMAND} repeats the failure")
 
     def _state(self, best: Specimen) -> str:
@@ -147,7 +196,11 @@ class Reduction:
         checks, seconds = counted(self._checks, "check"), time.monotonic() - self._start
         return f"{nodes} and {size} of constants, in {checks} and {seconds:.0f} s"
 
+    def _caution(self, text: str) -> None:
+        (self._say if self.progress else warn)(text)
+
     def _say(self, text: str) -> None:
-        if sys.stderr.isatty():
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-        print(printable(text), flush=True)
+        if self.progress:
+            if sys.stderr.isatty():
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            print(printable(text), flush=True)

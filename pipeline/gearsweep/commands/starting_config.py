@@ -9,12 +9,12 @@ from gearsweep.common.toml_text import toml_key, toml_value
 from gearsweep.planning.discovery import discover
 from gearsweep_workers.contract.errors import ModelError
 from gearsweep_workers.contract.options import ExplicitGear
-from gearsweep_workers.convert.stand_in_sizes import suggest_sizes
+from gearsweep_workers.convert.guessed_sizes import suggest_sizes
 from gearsweep_workers.files.members import Member
 
 _HEADING = """\
 # A starting config: gearsweep run SOURCE --out DIR --config THIS_FILE
-# Each model's open dims are listed above its block. Replace the sizes that stand in for them.
+# Each model's open dims are listed above its block. Their sizes are guesses: replace them.
 """
 _LONGEST_LINE = 100
 

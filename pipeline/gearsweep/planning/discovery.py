@@ -6,15 +6,14 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from gearsweep.common.errors import UsageError
 from gearsweep.common.locations import PathLike, locate, path_text
 from gearsweep.planning.config import blaming
 from gearsweep.planning.manifests import is_manifest, read_manifest
-from gearsweep.planning.naming import name_files
-from gearsweep_workers.contract.settings import Layer, glob_start
+from gearsweep.planning.naming import Found, name_files
+from gearsweep_workers.contract.settings import glob_start
 from gearsweep_workers.files import stores
 from gearsweep_workers.files.data_files import TEST_SET, TEST_TENSOR
 from gearsweep_workers.files.formats import HEAD_BYTES, is_model
@@ -24,22 +23,6 @@ from gearsweep_workers.files.stores import FileStat
 from gearsweep_workers.jobs.output import MODELS, STATE
 
 _NO_FILE = FileStat(0, stores.MISSING)
-
-
-@dataclass(slots=True)
-class Found:
-    source: str
-    size: int
-    stamp: str
-    name: str = ""
-    side_bytes: int = 0
-    """A guess at the size of its external data."""
-    members: frozenset[str] = frozenset()
-    """The models of an archive that were asked for by name, if not all were."""
-    layers: tuple[Layer, ...] = ()
-    """What manifests say of it."""
-    test_data: tuple[tuple[str, FileStat], ...] = ()
-    """The files of the `test_data_set_*` folders beside it, if it is its folder's only model."""
 
 
 def discover(sources: Sequence[PathLike], output: str | None) -> list[Found]:

@@ -1,18 +1,36 @@
-"""Models' names, on which outputs, resume and `diff` rely. A name is a path from some folder."""
+"""The files that were found, and their names, on which outputs, resume and `diff` rely.
+
+A name is a path from some folder.
+"""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from gearsweep.common.errors import UsageError
 from gearsweep.planning.entries import Entry
+from gearsweep_workers.contract.settings import Layer
 from gearsweep_workers.files.names import readable
-
-if TYPE_CHECKING:
-    from gearsweep.planning.discovery import Found
+from gearsweep_workers.files.stores import FileStat
 
 
-def name_files(files: Sequence["Found"], roots: Sequence[str]) -> None:
+@dataclass(slots=True)
+class Found:
+    source: str
+    size: int
+    stamp: str
+    name: str = ""
+    side_bytes: int = 0
+    """A guess at the size of its external data."""
+    members: frozenset[str] = frozenset()
+    """The models of an archive that were asked for by name, if not all were."""
+    layers: tuple[Layer, ...] = ()
+    """What manifests say of it."""
+    test_data: tuple[tuple[str, FileStat], ...] = ()
+    """The files of the `test_data_set_*` folders beside it, if it is its folder's only model."""
+
+
+def name_files(files: Sequence[Found], roots: Sequence[str]) -> None:
     """Name files from the common parent of their sources.
 
     A file that a manifest lists outside that folder starts further up, and moves no other name.
@@ -30,7 +48,7 @@ def name_files(files: Sequence["Found"], roots: Sequence[str]) -> None:
         file.name = name
 
 
-def keep_names(files: Sequence["Found"], entries: Iterable[Entry]) -> dict[str, "Found"]:
+def keep_names(files: Sequence[Found], entries: Iterable[Entry]) -> dict[str, Found]:
     """Return files by the names that a folder has for them, or else would give their neighbours."""
     known = {_as_path(entry.source): entry.job for entry in entries}
     roots = {path.removesuffix(f"/{name}") for path, name in known.items()}
@@ -51,7 +69,7 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-def _distinct(named: Iterable[tuple[str, "Found"]]) -> dict[str, "Found"]:
+def _distinct(named: Iterable[tuple[str, Found]]) -> dict[str, Found]:
     """Lengthen a name that an earlier file has taken, by the folders above it."""
     taken: dict[str, Found] = {}
     for name, file in named:

@@ -12,9 +12,9 @@ from gearsweep.common.errors import UsageError
 from gearsweep.common.locations import PathLike, locate
 from gearsweep.planning.config import Config, load_config
 from gearsweep.planning.data import find_data, joined_stamp, stamp_of
-from gearsweep.planning.discovery import Found, discover
+from gearsweep.planning.discovery import discover
 from gearsweep.planning.entries import Entry, receipts_by_job
-from gearsweep.planning.naming import keep_names
+from gearsweep.planning.naming import Found, keep_names
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.contract.job import Job
 from gearsweep_workers.contract.options import TRAFFIC_LIMITS
@@ -63,8 +63,13 @@ class SweepRequest:
 
 
 def read_request(
-    sources: Sequence[PathLike], out: PathLike, file: PathLike | None, options: Mapping[str, Any]
+    sources: Sequence[PathLike],
+    out: PathLike,
+    file: PathLike | None,
+    options: Mapping[str, Any],
+    **choices: Any,
 ) -> SweepRequest:
+    """The choices are further fields of the request."""
     if not os.fspath(out):
         raise UsageError("--out is empty: name a folder")
     config, output = load_config(file, options), locate(out)
@@ -75,7 +80,9 @@ def read_request(
     files = discover(sources, output)
     own_paths = (each for each in sys.path if not each.startswith((sys.prefix, sys.base_prefix)))
     folders = [locate(each) for each in (str(Path(file or ".").parent), ".", *own_paths)]
-    return SweepRequest(list(map(locate, sources)), files, config, Output(output), folders)
+    return SweepRequest(
+        list(map(locate, sources)), files, config, Output(output), folders, **choices
+    )
 
 
 def make_jobs(request: SweepRequest, entries: Mapping[str, Entry]) -> list[Job]:

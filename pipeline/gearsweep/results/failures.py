@@ -26,7 +26,7 @@ _PARTICULARS = re.compile(
     """,
     re.VERBOSE,
 )
-_STAND_INS = {"name": "'…'", "shape": "[…]", "value": "…", "path": "…", "number": "N"}
+_BLANKS = {"name": "'…'", "shape": "[…]", "value": "…", "path": "…", "number": "N"}
 _LISTS = re.compile(r"('…' \[…\]|'…'|\b\w+\[…\]|\[…\]|--dim …|\bN\b)(?:[,;]? ?(?:and )?\1)+")
 
 
@@ -113,5 +113,5 @@ def cause_of(error: str, model: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _generalised(line: str) -> str:
-    line = _PARTICULARS.sub(lambda found: _STAND_INS.get(found.lastgroup or "", found[0]), line)
+    line = _PARTICULARS.sub(lambda found: _BLANKS.get(found.lastgroup or "", found[0]), line)
     return _LISTS.sub(r"\1", line)[:_LONGEST_CAUSE]

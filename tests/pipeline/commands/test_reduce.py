@@ -184,3 +184,11 @@ def test_a_rows_check_has_its_limits(model, tmp_path):
     )
     limits = {"timeout = 70.0", "memory = 2000000000"}
     assert {*limits, 'compile = {command = ["false"], per = "gear", timeout = 5.0}'} <= set(check)
+
+
+def test_it_can_be_called_from_python_and_is_quiet(model, out, capsys):
+    assert gearsweep.reduce(model, out, check="./cc {model}") == out / "model.onnx"
+    assert (ops(out), capsys.readouterr().out) == (["Erf"], "")
+    with pytest.warns(UserWarning) as said:
+        gearsweep.reduce(model, out, check="./cc {model}", budget=0)
+    assert "The time is up" in str(said[0].message)

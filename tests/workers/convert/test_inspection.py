@@ -1,5 +1,8 @@
 import json
 
+import msgspec
+
+from gearsweep_workers.contract.facts import ModelFacts
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.convert.inspection import inspect_model
 from gearsweep_workers.files.side_files import SideFiles
@@ -14,6 +17,7 @@ def inspected(path, content=None):
     if content:
         path.write_bytes(content)
     facts = inspect_model(path, SideFiles(path.parent))
+    assert msgspec.convert(facts, ModelFacts) == facts
     assert json.loads(json.dumps(facts)) == facts
     return facts
 

@@ -1,10 +1,8 @@
-"""Whether padding is safe, and the manual's example that relies on the verdicts."""
+"""Whether padding is safe, and what gears.json says of it."""
 
 import json
 import os
-import re
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,19 +10,8 @@ import pytest
 from gearsweep_workers.contract.options import InputValues
 from gearsweep_workers.runtimes.ort import Session
 from gearsweep_workers.verify import padding
-from support.graphs import convert, noise, parse, run
+from support.graphs import DECODER, convert, parse
 
-DECODER = """g (float[batch, new, 4] x, float[batch, past, 4] cache, float[batch, total] mask)
-    => (float[batch, new, 4] y, float[batch, ?, 4] present) <int64[1] one = {1}> {
-    present = Concat<axis = 1>(cache, x)
-    keys = Transpose<perm = [0, 2, 1]>(present)
-    scores = MatMul(x, keys)
-    row = Unsqueeze(mask, one)
-    bias = Log(row)
-    masked = Add(scores, bias)
-    weights = Softmax(masked)
-    y = MatMul(weights, present)
-}"""
 CACHES = [{"new": 2, "past": 3, "total": 5}, {"new": 4, "past": 8, "total": 12}]
 
 
@@ -109,19 +96,12 @@ def test_noise_before_a_maximum_is_no_leak(tmp_path):
     assert found.safe
 
 
-def test_the_manuals_example_pads_a_cache_at_the_front(tmp_path):
+def test_a_cache_is_safe_to_pad_at_the_front(tmp_path):
     model = parse(DECODER)
     converted = convert(model, tmp_path, *CACHES, dim={"batch": [1, 3]}, check_padding=True)
     sides = {each.dim: (each.safe, each.side) for each in converted.row.padding}
     assert sides == {"batch": (True, "end"), "new": (True, "end"), "past": (True, "front")}
     assert "only padding at the front is safe" in converted.row.padding[-1].cause
-
-    manual = (Path(__file__).parents[3] / "docs/traffic.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example := {})
-    feeds = noise({"x": (2, 3, 4), "cache": (2, 5, 4)}) | {"mask": np.ones((2, 8), np.float32)}
-    got = example["run"](converted.folder, feeds)
-    for name, want in run(model, feeds).items():
-        np.testing.assert_allclose(got[name], want, atol=1e-5, strict=True)
 
 
 def test_gears_json_lists_only_the_gears_that_were_written(tmp_path):
@@ -131,9 +111,10 @@ def test_gears_json_lists_only_the_gears_that_were_written(tmp_path):
     ports = {
         "inputs": [port | {"name": "x", "shape": [4]}],
         "outputs": [port | {"name": "y", "shape": [2, 2]}],
+        "transposed_ports": [],
     }
     assert json.loads((converted.folder / "gears.json").read_text()) == {
-        "gears": [{"gear": 1, "path": "gear_1.onnx", "pins": {}} | ports],
+        "gears": [{"gear": 1, "path": "gear_1.onnx", "pins": {}, "flops": 0} | ports],
         "merged": None,
         "padding": None,
     }

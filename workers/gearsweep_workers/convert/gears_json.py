@@ -17,6 +17,7 @@ def write_gears_json(folder: str, result: ModelResult) -> list[OutputFile]:
     gears = [
         {"gear": gear.gear, "path": gear.path, "inputs": gear.inputs, "outputs": gear.outputs}
         | {"pins": {name: json.loads(value) for name, value in gear.pins.items()}}
+        | {"transposed_ports": gear.transposed_ports, "flops": gear.flops}
         for gear in result.gears
         if gear.path and gear.status == Status.OK
     ]

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from gearsweep_workers.contract.facts import ModelFacts
 from gearsweep_workers.contract.rows import ModelRow
 from gearsweep_workers.convert.measure import is_cast, port
 from gearsweep_workers.files.side_files import SideFiles
@@ -34,13 +35,11 @@ _FROM_THE_ROW = (
 )
 
 
-def inspect_model(path: Path, side_files: SideFiles) -> dict[str, Any]:
+def inspect_model(path: Path, side_files: SideFiles) -> ModelFacts:
     source = open_source(path, side_files)
-    facts: dict[str, Any] = {"format": source.format, "file_bytes": path.stat().st_size}
-    if isinstance(source, GeSource):
-        return facts | _ge_facts(source)
-    assert isinstance(source, OnnxSource)
-    return facts | _onnx_facts(source)
+    assert isinstance(source, GeSource | OnnxSource)
+    facts = _ge_facts(source) if isinstance(source, GeSource) else _onnx_facts(source)
+    return cast(ModelFacts, {"format": source.format, "file_bytes": path.stat().st_size, **facts})
 
 
 def _onnx_facts(source: OnnxSource) -> dict[str, Any]:

@@ -54,9 +54,7 @@ def suggest_sizes(member: Member) -> tuple[dict[str, Type], ExplicitGear, ModelE
         try:
             factory = source.prepare(ModelOptions(gears=[gear]))
             assert isinstance(factory, GearFactory)
-            maker = (
-                maker or factory.source.maker
-            )  # It remembers what the earlier guesses worked out.
+            maker = maker or factory.source.maker  # It remembers the earlier guesses' work.
             maker.make(*factory.plan.gears)
         except ModelError as error:
             faults[repr(gear)] = gear, error

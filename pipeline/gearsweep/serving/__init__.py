@@ -1,0 +1,1 @@
+"""Running the gears that a sweep wrote. This needs no Ray, and not even ONNX."""

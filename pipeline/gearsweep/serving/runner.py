@@ -1,0 +1,88 @@
+"""`Runner`: a model's gears, called as their source would be."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import; the API call comes too late.
+
+import numpy as np
+import numpy.typing as npt
+import onnxruntime
+
+from gearsweep.common.errors import UsageError
+from gearsweep.serving.catalogue import Catalogue, Fit, Values
+from gearsweep_workers.contract.rows import Port
+
+
+class Runner:
+    """Serves one model's folder, such as `out/models/bert.onnx`, with ONNX Runtime.
+
+    The keywords, such as `providers` and `sess_options`, go to each `InferenceSession`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], **session_options: Any) -> None:
+        self._folder = Path(folder).absolute()
+        self._catalogue = Catalogue.read(self._folder)
+        if not all(gear.path.endswith(".onnx") for gear in self._catalogue.gears):
+            raise UsageError(f"the gears in {folder} are not ONNX: make them with --emit onnx")
+        self._session_options = session_options
+        self._sessions: dict[str, onnxruntime.InferenceSession] = {}
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the cheapest gear that fits, on inputs in the source's layouts, padded if need be.
+
+        Return the outputs by name, cropped and in the source's layouts. Raise UsageError, with
+        each gear's reason, if none fits.
+        """
+        fit = self._catalogue.fit(feeds)
+        inputs = {port.name: _to_gear(feeds[port.name], port, fit) for port in fit.gear.inputs}
+        outputs = self._run_file(fit.gear.path, inputs)
+        return {name: _from_gear(value, name, fit) for name, value in outputs.items()}
+
+    def _run_file(self, path: str, inputs: Values) -> Values:
+        if not (session := self._sessions.get(path)):
+            session = onnxruntime.InferenceSession(self._folder / path, **self._session_options)
+            self._sessions[path] = session
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def _to_gear(value: Any, port: Port, fit: Fit) -> Any:
+    if port.dtype == "composite":
+        return value
+    array = _converted(np.asarray(value), port)
+    if perm := fit.gear.perms.get(port.name):
+        array = array.transpose(perm)
+    if pads := fit.pads.get(port.name):
+        widths = [
+            (pads[n]["front"], pads[n]["end"]) if n in pads else (0, 0) for n in range(array.ndim)
+        ]
+        array = np.pad(array, widths, constant_values="" if array.dtype == object else 0)
+    return array
+
+
+def _converted(array: npt.NDArray[Any], port: Port) -> npt.NDArray[Any]:
+    """Round to the port's type, but never wrap, truncate or overflow."""
+    try:
+        dtype = np.dtype(object if port.dtype == "string" else port.dtype)
+        with np.errstate(all="ignore"):
+            result = array.astype(dtype, copy=False)
+        if result is array or np.can_cast(array.dtype, dtype):
+            return result
+        is_kept = (
+            np.isfinite(result) == np.isfinite(array) if dtype.kind == "f" else result == array
+        )
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{port.name!r} cannot be made {port.dtype}: {error}") from None
+    if not np.all(is_kept):
+        raise UsageError(f"{port.name!r} has values that the gear's {port.dtype} cannot hold")
+    return result
+
+
+def _from_gear(value: Any, name: str, fit: Fit) -> Any:
+    for axis, margin in fit.crops.get(name, {}).items():
+        kept = slice(margin["front"], value.shape[axis] - margin["end"])
+        value = value[(*[slice(None)] * axis, kept)]
+    return value.transpose(np.argsort(perm)) if (perm := fit.gear.perms.get(name)) else value
