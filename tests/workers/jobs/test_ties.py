@@ -6,7 +6,7 @@ import pytest
 
 import gearsweep
 from gearsweep_workers.convert import records
-from gearsweep_workers.jobs import trials
+from gearsweep_workers.jobs import artifact_steps
 from support.graphs import parse, run
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -34,7 +34,9 @@ def judge(tmp_path, out, monkeypatch):
         options |= {"compile": {"command": ["true"], "run": ["true"]}}
         gearsweep.convert(tmp_path / "a.onnx", out, data=str(tmp_path / "data.npz"), **options)
         save(tmp_path / "kept", next(each[1] for each in saved if each[0].suffix == ".sample"))
-        return lambda got: trials.judge(records.load(tmp_path / "kept"), got, {}, None).verdict
+        return lambda got: (
+            artifact_steps.judge(records.load(tmp_path / "kept"), got, {}, None).verdict
+        )
 
     return prepare
 

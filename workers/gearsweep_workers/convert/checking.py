@@ -56,10 +56,11 @@ def _verify_gear(model: OpenModel, row: GearRow, remaker: Remaker) -> None:
     if number in draft.to_sample:
         try:
             model.verifier.first_styles = draft.proofs[min(draft.proofs)].styles
-            sample: object = model.verifier.sample(path, model.records.get(f"gear_{number}"), row)
+            gear = model.records.get(f"gear_{number}")
+            vector: object = model.verifier.test_vector(path, gear, row)
         except Unsupported as error:
-            sample = str(error)
-        records.save(model.site.records / f"gear_{number}.sample", sample)
+            vector = str(error)
+        records.save(model.site.records / f"gear_{number}.sample", vector)
 
 
 def _proved(model: OpenModel, row: GearRow, remaker: Remaker) -> Proof:

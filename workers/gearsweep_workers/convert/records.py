@@ -1,4 +1,4 @@
-"""Gears and samples as stored data, so that a task on any node can take them up.
+"""Gears and test vectors as stored data, so that a task on any node can take them up.
 
 A record holds graphs, arrays and numbers, and no code. Its weights stay where the source has them.
 """
@@ -105,7 +105,7 @@ def _array(dtype: int, shape: tuple[int, ...], data: Data) -> Array:
 
 
 def _tensor_at() -> None:
-    """Stands in a record for whatever its loader finds weights with."""
+    """A record's name for whatever its loader finds weights with."""
 
 
 class _Saver(pickle.Pickler):

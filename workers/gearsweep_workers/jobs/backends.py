@@ -17,7 +17,8 @@ from gearsweep_workers.contract.job import Job
 from gearsweep_workers.contract.rows import BackendRow, GearRow, StageRow, Status, Verdict
 from gearsweep_workers.contract.settings import Compiler
 from gearsweep_workers.convert.gears_json import write_gears_json
-from gearsweep_workers.jobs import artifacts, compiler, steps, trials
+from gearsweep_workers.jobs import artifact_steps, artifacts, compiler, steps
+from gearsweep_workers.jobs.artifact_steps import Judgement
 from gearsweep_workers.jobs.worker import Worker
 from gearsweep_workers.jobs.workspace import FILES, RECORDS
 
@@ -51,10 +52,10 @@ class BackendRun:
             with self._step("compile", rows, artifact.gear):
                 self._compile()
         is_made = rows[0].status == Status.OK
-        for at, row in enumerate(rows):
+        for row in rows:
             row.version = artifact.identity and artifact.identity.version
             if is_made and not row.verification:
-                self._check(at)
+                self._check(row)
         # Neither half an artifact nor a wrong one may pass for a good one.
         made, place = self._scratch / "artifact", artifact.place
         if not is_made:
@@ -74,8 +75,8 @@ class BackendRun:
 
     def _fetch(self) -> None:
         paths, space = self._draft.build.paths, self._space
-        samples = (f"{RECORDS}/gear_{row.gear}.sample" for row in self._artifact.rows)
-        self._call(space.pull, *samples, *(f"{FILES}/{path}" for path in paths))
+        vectors = (f"{RECORDS}/gear_{row.gear}.sample" for row in self._artifact.rows)
+        self._call(space.pull, *vectors, *(f"{FILES}/{path}" for path in paths))
         copies = {self._scratch / "artifact" / p: at for p, at in self._artifact.kept_from.items()}
         if self._folder != space.files:
             copies |= {self._folder / path: str(space.files / path) for path in paths}
@@ -94,45 +95,42 @@ class BackendRun:
                 raise error
         elif gear:
             path = self._folder / str(gear.path)
-            self._call(trials.compile_built_in, backend.name, path, self._out)
+            self._call(artifact_steps.compile_built_in, backend.name, path, self._out)
 
-    def _check(self, at: int) -> None:
-        backend, rows = self._artifact.backend, self._artifact.rows
-        gear, sample = (
-            self._gears[rows[at].gear],
-            self._space.records / f"gear_{rows[at].gear}.sample",
-        )
+    def _check(self, row: BackendRow) -> None:
+        backend, gear = self._artifact.backend, self._gears[row.gear]
+        vector, obstacle = self._space.records / f"gear_{row.gear}.sample", gear.verification_reason
         if not backend.run:
-            obstacle: str | None = "[compile] has no `run`"
-        else:
-            obstacle = (
-                self._call(trials.obstacle, sample) if sample.exists() else gear.verification_reason
-            )
+            obstacle = "[compile] has no `run`"
+        elif vector.exists():
+            obstacle = self._call(artifact_steps.obstacle, vector)
         if obstacle:
-            rows[at].verification, rows[at].verification_reason = Verdict.SKIPPED, obstacle
+            row.verification, row.verification_reason = Verdict.SKIPPED, obstacle
             return
-        with self._step("run", [row := rows[at]], row.gear):
+        with self._step("run", [row], row.gear):
             if isinstance(backend, Compiler):
-                found = self._run_command(backend, row, sample)
+                found = self._run_command(backend, row, vector)
             else:
-                found = self._call(trials.run_built_in, backend.name, gear, self._out, sample)
+                found = self._call(
+                    artifact_steps.run_built_in, backend.name, gear, self._out, vector
+                )
             row.verification, row.verification_reason = found.verdict, found.reason
             row.max_error, row.metrics = found.max_error, found.metrics
             row.latency_seconds = found.latency_seconds or row.latency_seconds
             if row.verification == Verdict.MISMATCH:
                 raise Mismatch(str(row.verification_reason))
 
-    def _run_command(self, backend: Compiler, row: BackendRow, sample: Path) -> trials.Judgement:
+    def _run_command(self, backend: Compiler, row: BackendRow, vector: Path) -> Judgement:
         with TemporaryDirectory(dir=self._scratch) as folder:
             files = compiler.RunFiles.within(Path(folder))
-            self._call(trials.write_inputs, files, sample)
+            self._call(artifact_steps.write_inputs, files, vector)
             command = self._filled(backend.run, self._gears[row.gear], **files._asdict())
             ending = self._command(backend, compiler.run, command, row.gear)
             row.log = ending.log
             if ending.error:
                 raise ending.error
             row.latency_seconds = ending.seconds
-            return self._call(trials.read_results, files, sample)
+            return self._call(artifact_steps.read_results, files, vector)
 
     def _command(
         self, backend: Compiler, step: Callable[..., compiler.Ending], *arguments: Any

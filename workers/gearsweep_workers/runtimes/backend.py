@@ -8,7 +8,7 @@ from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.runtimes.ties import Ranking
 
 
-class Sample(NamedTuple):
+class TestVector(NamedTuple):
     """What an artifact is held to: inputs, and the source's outputs, in the gear's layouts."""
 
     feeds: dict[str, Array]
@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     rankings: list[Ranking]
 
 
-class Loaded(NamedTuple):
+class LoadedArtifact(NamedTuple):
     run: Callable[[Mapping[str, Array]], list[Any]]
     """Takes inputs by name, and gives the outputs in the gear's order."""
     metrics: dict[str, float]
@@ -31,4 +31,4 @@ class Runtime(Protocol):
     def compile(self, gear: Path, out: Path) -> None:
         """Write an artifact into an empty folder."""
 
-    def load(self, out: Path) -> Loaded: ...
+    def load(self, out: Path) -> LoadedArtifact: ...

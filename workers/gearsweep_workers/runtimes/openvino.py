@@ -9,7 +9,7 @@ import numpy as np
 
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.tensors import Array, Tensor, is_extended
-from gearsweep_workers.runtimes.backend import Loaded
+from gearsweep_workers.runtimes.backend import LoadedArtifact
 
 # Importing the converter sends a usage event. The runtime does without it.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
@@ -42,7 +42,7 @@ def compile(gear: Path, out: Path) -> None:
     openvino.save_model(_CORE.read_model(gear), out / _FILE, compress_to_fp16=False)
 
 
-def load(out: Path) -> Loaded:
+def load(out: Path) -> LoadedArtifact:
     compiled = _CORE.compile_model(out / _FILE, "CPU", _SETTINGS)
     request = compiled.create_infer_request()
 
@@ -51,7 +51,7 @@ def load(out: Path) -> Loaded:
         request.infer([_given(feeds[min(p.names & feeds.keys())], p) for p in compiled.inputs])
         return list(map(_taken, request.output_tensors))
 
-    return Loaded(run, {})
+    return LoadedArtifact(run, {})
 
 
 def _given(array: Array, port: openvino.ConstOutput) -> Array | openvino.Tensor:

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime_qnn
 
 from gearsweep_workers.runtimes import ort
-from gearsweep_workers.runtimes.backend import Loaded
+from gearsweep_workers.runtimes.backend import LoadedArtifact
 
 import onnxruntime  # isort: skip - `ort` must first turn its telemetry off.
 
@@ -24,9 +24,9 @@ def compile(gear: Path, out: Path) -> None:
         raise ort.CannotRun("the NPU takes none of its operators")
 
 
-def load(out: Path) -> Loaded:
+def load(out: Path) -> LoadedArtifact:
     ports = ort.Ports(_session(out / _FILE, {}))
-    return Loaded(lambda feeds: list(ports.run(feeds).values()), _placement(out))
+    return LoadedArtifact(lambda feeds: list(ports.run(feeds).values()), _placement(out))
 
 
 def _placement(out: Path) -> dict[str, float]:

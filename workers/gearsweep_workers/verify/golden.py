@@ -9,20 +9,20 @@ from gearsweep_workers.runtimes.compare import Outputs, compare
 from gearsweep_workers.runtimes.ort import CannotRun
 from gearsweep_workers.runtimes.tolerances import OTHER_FRAMEWORK
 from gearsweep_workers.verify.data import Batch
-from gearsweep_workers.verify.record import Record, listed, loose_tolerances
+from gearsweep_workers.verify.evidence import Evidence, listed, loose_tolerances
 from gearsweep_workers.verify.reference import Expected, Reference
 from gearsweep_workers.verify.runners import GearRunner
 from gearsweep_workers.verify.signs import has_no_number, is_flat
 
 
 def check_golden(
-    reference: Reference, case: Expected, batch: Batch, outputs: Outputs, record: Record
+    reference: Reference, case: Expected, batch: Batch, outputs: Outputs, evidence: Evidence
 ) -> None:
     """Golden results that do not stack, as when samples share a quantiser's scale, still hold
     the source, which holds the gear."""
     named = {name for sample in batch.samples for name in sample.golden}
     for name in sorted(named & case.noisy):
-        record.remarks[f"output {name!r} is random, and was not held to its golden result"] = None
+        evidence.remarks[f"output {name!r} is random, and was not held to its golden result"] = None
     steady = {name: x for name, x in outputs.items() if name not in case.noisy}
     golden = batch.golden_like(steady)
     tolerances = golden_tolerances(reference.gear, outputs, reference.options)
@@ -36,7 +36,7 @@ def check_golden(
             )
 
 
-def check_without_source(reference: Reference, runner: GearRunner, record: Record) -> bool:
+def check_without_source(reference: Reference, runner: GearRunner, evidence: Evidence) -> bool:
     """Run a gear on all the data that fits it. Say whether golden results prove every output."""
     gear, options = reference.gear, reference.options
     outputs: Outputs = {}
@@ -53,14 +53,14 @@ def check_without_source(reference: Reference, runner: GearRunner, record: Recor
         error_size, fault = compare(golden, outputs, tolerances, gear.leeway)
         if fault:
             raise Mismatch(f"against the golden results of {batch}, {fault}", error_size)
-        proved |= telling(golden)
-        record.add_run(batch, outputs, loose_tolerances(gear, outputs, options.tolerance))
+        proved |= informative(golden)
+        evidence.add_run(batch, outputs, gear, options.tolerance)
         if golden:
-            record.add_error(error_size)
+            evidence.add_error(error_size)
     return bool(proved) and proved.issuperset(outputs)
 
 
-def telling(golden: Outputs) -> set[str]:
+def informative(golden: Outputs) -> set[str]:
     """Return the results that a wrong gear would be unlikely to give."""
     return {n for n, x in golden.items() if not ((x.size > 1 and is_flat(x)) or has_no_number(x))}
 

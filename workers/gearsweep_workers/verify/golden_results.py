@@ -13,7 +13,7 @@ from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun
 from gearsweep_workers.verify.data import Data, Use
 from gearsweep_workers.verify.feeds import FeedMaker
-from gearsweep_workers.verify.golden import golden_tolerances, telling
+from gearsweep_workers.verify.golden import golden_tolerances, informative
 
 
 class GoldenResults:
@@ -35,7 +35,7 @@ class GoldenResults:
     def sizes(self, model: Model, like: InputShapes) -> list[InputShapes]:
         found: list[InputShapes] = []
         for shapes, golden in self._data.at_own_sizes(self._gear(model), like):
-            if shapes not in found and telling(golden).issuperset(model.graph.outputs):
+            if shapes not in found and informative(golden).issuperset(model.graph.outputs):
                 found.append(shapes)
         return found
 
@@ -50,7 +50,7 @@ class GoldenResults:
                 allowed = golden_tolerances(gear, outputs, self._options)
                 if off := compare(golden, outputs, allowed).fault:
                     return f"on {batch}, {off}"
-                fault = "" if telling(golden).issuperset(outputs) else fault
+                fault = "" if informative(golden).issuperset(outputs) else fault
         except CannotRun as error:
             return f"it does not run: {error}"
         finally:

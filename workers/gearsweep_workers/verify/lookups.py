@@ -9,15 +9,17 @@ from gearsweep_workers.files.side_files import SideFiles
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.onnx.parse import TensorReader, parse_file
+from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.runtimes import tolerances
 from gearsweep_workers.runtimes.compare import errors, widened
 from gearsweep_workers.sources.source import Runnable
-from gearsweep_workers.verify.parts import Rigour
 
 _HANDS_ON_A_TABLE = ("Cast", "DequantizeLinear", "Transpose")
 
 
-def check_tables(source: Model, written: Runnable, rigour: Rigour, checked: set[Tensor]) -> None:
+def check_tables(
+    source: Model, written: Runnable, gear: Gear, chosen: float | None, checked: set[Tensor]
+) -> None:
     """Compare each table in a file with the source's, unless an earlier gear had that one too."""
     model = written.model
     tables = {
@@ -31,9 +33,9 @@ def check_tables(source: Model, written: Runnable, rigour: Rigour, checked: set[
     for proto in parse_file(written.path).graph.initializer:
         if node := tables.get(proto.name):
             want, got = source.constants[proto.name], reader.dense(proto)
-            share = _share_changed(want, got, rigour.tolerance)
+            share = _share_changed(want, got, chosen)
             # A pass that folds a factor into a table changes all of it, as any run would show.
-            if share and (rigour.keeps_names or share < 0.5):
+            if share and (gear.keeps_names or share < 0.5):
                 raise Mismatch(
                     f"the first tensor to differ is {proto.name!r}, at {node}: "
                     f"{share:.2%} of that table is not the source's"

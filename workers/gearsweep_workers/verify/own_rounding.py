@@ -19,8 +19,8 @@ from gearsweep_workers.passes.precision.rounding import widened
 from gearsweep_workers.runtimes.compare import Outputs, compare
 from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ports import as_inputs_of
+from gearsweep_workers.verify.evidence import Evidence
 from gearsweep_workers.verify.feeds import Feeds
-from gearsweep_workers.verify.record import Record
 from gearsweep_workers.verify.reference import Expected
 from gearsweep_workers.verify.runners import GearRunner
 
@@ -30,19 +30,19 @@ _PAST_A_MASK = 1.1
 
 def check_own_rounding(
     gear: Gear, rounded: GearRunner, cases: Iterable[Expected], loader: Loader
-) -> Record:
+) -> Evidence:
     assert gear.narrowing
-    record = Record()
+    evidence = Evidence()
     for case in cases:
         outputs = rounded.run(case.feeds)
         error, fault = compare(case.steady, outputs, gear.narrowing.tolerance, gear.leeway)
         if not fault:
-            record.add_error(error)
+            evidence.add_error(error)
         elif _loses_numbers(case.steady, outputs) or _overflows(gear.standard, case.feeds, loader):
             raise Mismatch(fault, error)
-        elif not record.remarks:
-            record.remarks[f"the source's own type loses digits: truly rounded, {fault}"] = None
-    return record
+        elif not evidence.remarks:
+            evidence.remarks[f"the source's own type loses digits: truly rounded, {fault}"] = None
+    return evidence
 
 
 def _loses_numbers(want: Outputs, got: Outputs) -> bool:

@@ -28,7 +28,7 @@ from gearsweep_workers.verify.boundaries import within_and_up_to
 from gearsweep_workers.verify.feeds import FeedMaker, Feeds
 from gearsweep_workers.verify.hidden_leaks import Hidden, hidden_tensors, padding_may_win
 from gearsweep_workers.verify.leaks import Side, cropped, first_leak, padded_feeds, real_difference
-from gearsweep_workers.verify.reference import Expected, Habits, Reference
+from gearsweep_workers.verify.reference import Expected, InputHints, Reference
 from gearsweep_workers.verify.source_runs import SourceRunner
 from gearsweep_workers.verify.stage import VerifyStage
 
@@ -71,7 +71,7 @@ class PaddingCheck:
         self._factory, self._data, self._options = factory, verify.data, options
         self._memory = memory or psutil.virtual_memory().available // 2
         self._loader = Loader(scratch / "padding", threads)
-        self._habits = Habits(options.tolerance or tolerances.of_model(factory.model))
+        self._hints = InputHints(options.tolerance or tolerances.of_model(factory.model))
 
     def verdicts(self, gears: Sequence[Gear], seen: Sequence[InputShapes]) -> list[Padding]:
         """`seen` has shapes that will be padded, even along a dim in which all gears are alike."""
@@ -150,7 +150,7 @@ class PaddingCheck:
         small = Gear(made.standard, made.shapes, pinned=made.pinned)
         runner = SourceRunner(small.model, partial(self._loader.session, small.model))
         maker = FeedMaker(small, factory.model, options.values, factory.plan.ranges)
-        case = next(Reference(runner, small, maker, options, self._data, self._habits).cases())
+        case = next(Reference(runner, small, maker, options, self._data, self._hints).cases())
         inputs, run = small.model.graph.inputs, partial(runner.run, batching=None)
         feeds = within_and_up_to(size, case.feeds, inputs, dict(dim.places), options.values, run)
         tolerance = tolerances.of_padding(gear.standard, options.tolerance)

@@ -42,17 +42,6 @@ _TIPPED_SHARE = 1e-3
 _MOST_ROUNDS = 4
 
 
-class Rigour(NamedTuple):
-    """What may be assumed of a gear, by the stages that made it."""
-
-    tolerance: float | None
-    """The user's own, for every tensor."""
-    keeps_names: bool
-    """A name that the source has too means the same there."""
-    keeps_arithmetic: bool
-    """Every sum is done in the source's order, so that results should be the same to the bit."""
-
-
 class Fault(NamedTuple):
     tensor: str
     node: Node | None
@@ -81,10 +70,11 @@ class Findings:
 
 class Parts:
     def __init__(
-        self, source: GraphFile, file: GraphFile, written: Model, gear: Gear, rigour: Rigour
+        self, source: GraphFile, file: GraphFile, written: Model, gear: Gear, chosen: float | None
     ) -> None:
+        """`chosen` is the user's own tolerance, for every tensor."""
         self._source, self._file = source, file
-        self._written, self._gear, self._rigour = written, gear, rigour
+        self._written, self._gear, self._chosen = written, gear, chosen
         self._outputs = gear.standard.graph.outputs
         self._stretches = self._source_stretches()
         self._made: dict[int, list[str]] = {at: [] for at in sorted({*self._stretches.values()})}
@@ -98,7 +88,7 @@ class Parts:
         """A name that was given to another value shows as two faults: where it is made, and where
         it is read. Without it the two parts are one, which agrees."""
         first = found = self._compare(feeds, self._shared)
-        for _ in range(0 if self._rigour.keeps_names else _MOST_ROUNDS):
+        for _ in range(0 if self._gear.keeps_names else _MOST_ROUNDS):
             suspects = {fault.tensor for fault in found.faults}.difference(self._outputs)
             if not suspects or len(first.faults) == 1:
                 break
@@ -163,7 +153,7 @@ class Parts:
             values.compute(wanted := [name for name in made if name in last_uses])
             inputs = {n: shared[n].stored(values[shared[n].name]) for n in reads[stretch]}
             self._judge(self._file.run(schedule[stretch], inputs), inputs, values, found)
-            if found.faults and self._rigour.keeps_names:
+            if found.faults and self._gear.keeps_names:
                 break
             held = {name for name in (*held, *wanted) if last_uses[name] > stretch}
             values.keep(held)
@@ -177,7 +167,7 @@ class Parts:
         def judged(name: str, want: Outputs) -> Difference:
             tensor = found.shared[name]
             if not isinstance(results[name], np.ndarray) or tensor.name not in want:
-                tolerance = self._rigour.tolerance or tolerances.of_types(DType.FLOAT)
+                tolerance = self._chosen or tolerances.of_types(DType.FLOAT)
                 return compare(want, flattened({name: results[name]}), tolerance)
             got = tensor.restored(results[name], want[tensor.name].shape)
             return self._difference(name, want[tensor.name], got, inputs)
@@ -200,7 +190,7 @@ class Parts:
                 found.agreed.add(name)
                 found.error = max(found.error, each.error)
             elif name in self._file.constants and name not in self._outputs:
-                if self._rigour.keeps_names:
+                if self._gear.keeps_names:
                     reader = next(node for node in self._nodes if name in node.inputs)
                     found.faults.append(Fault(name, reader, each))
             elif any(n.outputs[0] in self._other_noise for n in self._file.needed([name], inputs)):
@@ -211,15 +201,15 @@ class Parts:
     def _difference(self, name: str, want: Array, got: Array, inputs: Feeds) -> Difference:
         if (want.dtype, want.shape) == (got.dtype, got.shape) and np.array_equal(want, got):
             return Difference(0.0, None)
-        part, tolerance = self._file.needed([name], inputs), self._rigour.tolerance
+        part, tolerance = self._file.needed([name], inputs), self._chosen
         if tolerance is None and self._is_exact(name):
             tolerance = 0.0
         elif tolerance is None:
             names = (name, *(each for node in part for each in node.outputs))
             types = self._source_types.intersection(self._written.type(n).dtype for n in names)
             tolerance = tolerances.of_types(*types)
-        smallest = 0.0 if self._rigour.keeps_arithmetic or not part else SMALLEST_SCALE
-        if any(node.op in REDUCTIONS for node in part) and not self._rigour.keeps_arithmetic:
+        smallest = 0.0 if self._gear.keeps_arithmetic or not part else SMALLEST_SCALE
+        if any(node.op in REDUCTIONS for node in part) and not self._gear.keeps_arithmetic:
             # Terms may cancel, and leave little but the rounding of the largest.
             terms = (widened(inputs[n]) for n in _inputs(part) if n in inputs)
             sizes = (magnitudes(x).max(initial=0) for x in terms if x.dtype.kind == "f")
@@ -238,7 +228,7 @@ class Parts:
         computed = set(node.inputs) - constants - {""}
         # What was folded into a constant may have been rounded otherwise.
         is_fed_alike = computed <= self._shared.keys() and computed.isdisjoint(self._file.constants)
-        is_repeatable = self._rigour.keeps_arithmetic and DType.FLOAT16 not in self._source_types
+        is_repeatable = self._gear.keeps_arithmetic and DType.FLOAT16 not in self._source_types
         return is_repeatable and is_fed_alike and node.op in BROADCASTS
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What the source gives at a gear's shapes, on inputs that make its outputs telling."""
+"""What the source gives at a gear's shapes, on inputs that its outputs are sensitive to."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -47,13 +47,13 @@ class Expected:
 
 
 @dataclass
-class Habits:
+class InputHints:
     """What one gear's runs show of the source, and spare the next gear."""
 
     least_move: float
     """How far an output must move, as a share of its scale, to have said anything."""
-    telling_style: Style | None = None
-    is_lively: bool = False
+    sensitive_style: Style | None = None
+    is_input_sensitive: bool = False
 
 
 @dataclass
@@ -65,8 +65,8 @@ class Reference:
     maker: FeedMaker
     options: ModelOptions
     data: Data
-    habits: Habits
-    stand_in: Callable[[Feeds], Outputs | None] = lambda feeds: None
+    hints: InputHints
+    shortcut: Callable[[Feeds], Outputs | None] = lambda feeds: None
     """Returns the source's outputs, if they can be had without running it."""
 
     def cases(self) -> Iterator[Expected]:
@@ -107,26 +107,26 @@ class Reference:
             raise failures[0]
         return doubtful
 
-    def dull_outputs(
+    def insensitive_outputs(
         self, case: Expected, tolerances: Mapping[str, float]
     ) -> tuple[set[str], set[str]]:
         """Return the outputs that could hide a fault, and those that show nothing at all."""
         outputs = case.steady
         blind = {name for name, x in outputs.items() if not x.size or has_no_number(x)}
-        dull = blind | {name for name, x in outputs.items() if not is_float(x)}
+        insensitive = blind | {name for name, x in outputs.items() if not is_float(x)}
         # One more run for a model, not for each gear, and none where nothing can hide.
-        if outputs and (dull or not self.habits.is_lively) and not case.is_gears_own:
+        if outputs and (insensitive or not self.hints.is_input_sensitive) and not case.is_gears_own:
             other = case.other or self._on_other_inputs(case)
             for name, output in outputs.items():
                 movement = moved(output, other.get(name), tolerances[name])
-                dull |= {name} if is_mostly_still(movement) else set()
+                insensitive |= {name} if is_mostly_still(movement) else set()
                 is_still = is_flat(output) if other is case.outputs else not movement.any()
                 blind |= {name} if is_still else set()
-        if dull:
+        if insensitive:
             fixed = set(self.gear.standard.graph.outputs) - varying(self.gear.standard)
-            dull, blind = dull - fixed, blind - fixed
-        self.habits.is_lively = not (dull or case.is_gears_own)
-        return dull, blind
+            insensitive, blind = insensitive - fixed, blind - fixed
+        self.hints.is_input_sensitive = not (insensitive or case.is_gears_own)
+        return insensitive, blind
 
     def misses(
         self, sample: Sample, noisy: set[str], tolerances: Mapping[str, float]
@@ -140,10 +140,10 @@ class Reference:
         return compare(golden, outputs, tolerances).fault
 
     def _outputs(self, feeds: Feeds) -> Outputs:
-        return self.stand_in(feeds) or self.source.run(feeds, self.gear.batching)
+        return self.shortcut(feeds) or self.source.run(feeds, self.gear.batching)
 
     def _run(self, feeds: Feeds) -> Expected:
-        own = self.stand_in(feeds)
+        own = self.shortcut(feeds)
         outputs = own or self.source.run(feeds, self.gear.batching)
         noisy: set[str] = set()
         for _ in range(_REPEATS_TO_FIND_NOISE if self.source.is_random else 0):
@@ -154,7 +154,7 @@ class Reference:
         return Expected(feeds, outputs, noisy, doubt, is_gears_own=bool(own))
 
     def _candidates(self) -> Iterator[tuple[Style, Feeds]]:
-        for style in sorted(STYLES, key=lambda style: style != self.habits.telling_style):
+        for style in sorted(STYLES, key=lambda style: style != self.hints.sensitive_style):
             yield style, self.maker.draw(style, seed=0)
         # The source may run at these shapes on one side of an If only.
         for feeds in self._branch_variants(self.maker.draw(STYLES[0], seed=0)):
@@ -169,12 +169,12 @@ class Reference:
             if has_no_number(output):
                 doubt = f"output {name!r} has no finite value on any inputs tried: set `values`"
                 return replace(case, doubt=doubt)
-        if case.style != self.habits.telling_style:
-            other, least = self._on_other_inputs(case), self.habits.least_move
+        if case.style != self.hints.sensitive_style:
+            other, least = self._on_other_inputs(case), self.hints.least_move
             case = replace(case, other=other)
             if not any(has_moved(x, other.get(n), least) for n, x in case.outputs.items()):
                 return replace(case, doubt="the outputs did not depend on the inputs: set `values`")
-        self.habits.telling_style = case.style
+        self.hints.sensitive_style = case.style
         return case
 
     def _on_other_inputs(self, case: Expected) -> Outputs:

@@ -18,7 +18,7 @@ from gearsweep_workers.runtimes.ort import CannotRun
 from gearsweep_workers.runtimes.ports import as_inputs_of, transposed
 from gearsweep_workers.sources.source import Runnable
 from gearsweep_workers.verify.feeds import Feeds
-from gearsweep_workers.verify.likeness import Likeness
+from gearsweep_workers.verify.structural_match import StructuralMatch
 
 
 def in_source_batches(feeds: Feeds, batching: Batching | None) -> Iterator[Feeds]:
@@ -75,15 +75,15 @@ class GearRunner:
         threads: int,
         *,
         isolated: bool = False,
-        likeness: Likeness | None = None,
+        match: StructuralMatch | None = None,
     ) -> None:
         path, model = written
         # A gear is not held to the ranks that it took on trust.
         unranked = {name: model.type(name)._replace(shape=None) for name in gear.assumed_ranks}
         self._model = model = replace(model, types=model.types | unranked) if unranked else model
         self._gear = gear
-        measured, shown = (likeness.measured, likeness.shown) if likeness else (set(), set())
-        self._likeness = likeness
+        measured, shown = (match.measured, match.shown) if match else (set(), set())
+        self._match = match
         self._inner = shown.difference(model.graph.outputs)
         shapes = shapes_to_check(model, sorted(measured))
         self._session = session_showing(
@@ -103,11 +103,11 @@ class GearRunner:
         Whatever goes wrong here is met again, and judged, once the source itself has run.
         """
         with suppress(CannotRun, Mismatch):
-            if self._likeness:
+            if self._match:
                 values, shapes = self._values_and_shapes(feeds)
-                if self._likeness.holds(feeds | values, shapes):
+                if self._match.holds(feeds | values, shapes):
                     return self._outputs(values)
-        self._likeness = None
+        self._match = None
         return None
 
     def _values_and_shapes(self, feeds: Feeds) -> tuple[dict[str, Any], dict[str, Shape]]:

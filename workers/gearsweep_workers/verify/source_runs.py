@@ -10,8 +10,8 @@ from gearsweep_workers.ops.operators import is_random
 from gearsweep_workers.passes.gear import Batching
 from gearsweep_workers.runtimes.compare import Outputs, flattened
 from gearsweep_workers.runtimes.ort import CannotRun, Session
+from gearsweep_workers.verify.evidence import digest
 from gearsweep_workers.verify.feeds import Feeds
-from gearsweep_workers.verify.record import digest
 from gearsweep_workers.verify.runners import in_source_batches, joined
 
 _REMEMBERED_BYTES = 1 << 27

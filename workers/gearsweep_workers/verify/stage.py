@@ -16,7 +16,7 @@ from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.passes.gear import Gear, History
 from gearsweep_workers.passes.stage import Inputs
 from gearsweep_workers.runtimes import tolerances
-from gearsweep_workers.runtimes.backend import Sample
+from gearsweep_workers.runtimes.backend import TestVector
 from gearsweep_workers.runtimes.compare import flattened
 from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun, Session
@@ -24,14 +24,13 @@ from gearsweep_workers.runtimes.ports import transposed
 from gearsweep_workers.runtimes.ties import Ranking
 from gearsweep_workers.sources.source import GearFactory, Source
 from gearsweep_workers.verify.data import Data, Use
+from gearsweep_workers.verify.evidence import Evidence
 from gearsweep_workers.verify.feeds import STYLES, has_open_inputs
 from gearsweep_workers.verify.graph_file import GraphFile
-from gearsweep_workers.verify.parts import Rigour
 from gearsweep_workers.verify.rankings import find_ranking, ranked_outputs
-from gearsweep_workers.verify.record import Record
 from gearsweep_workers.verify.reference import Expected
 from gearsweep_workers.verify.runners import in_gear_ports, in_source_ports
-from gearsweep_workers.verify.verifier import Trial, Verifier
+from gearsweep_workers.verify.verifier import Subject, Verifier
 
 _WEAKEST_FIRST = (Verdict.SKIPPED, Verdict.INCONCLUSIVE, Verdict.PASSED)
 _NO_SOURCE = "it agrees with the gear, but the source cannot run at these shapes"
@@ -60,7 +59,7 @@ class VerifyStage:
     @property
     def styles(self) -> tuple[tuple[bool, int], ...]:
         """The inputs on which the source's outputs say something, by whether sizes are guesses."""
-        found = ((own, g, v.habits.telling_style) for (own, g), v in self._verifiers.items())
+        found = ((own, g, v.hints.sensitive_style) for (own, g), v in self._verifiers.items())
         return tuple(
             (guesses, STYLES.index(style)) for own, guesses, style in found if style and not own
         )
@@ -76,7 +75,7 @@ class VerifyStage:
         """Return up to `count` sets of inputs in the source's ports: the user's, or else seeded."""
         return self._verifier(gear).inputs(gear, count)
 
-    def sample(self, path: Path, gear: Gear, row: GearRow) -> Sample:
+    def test_vector(self, path: Path, gear: Gear, row: GearRow) -> TestVector:
         """Return what to hold the gear's artifacts to, or raise Unsupported."""
         chosen = self._options.backend_tolerance
         tolerance = tolerances.of_artifact(gear.standard, row.max_error, chosen)
@@ -93,7 +92,7 @@ class VerifyStage:
                 case = replace(case, doubt=row.verification_reason)
             outputs = transposed(case.steady, gear.port_perms)
         rankings = list(filter(None, self._rankings(gear, case, tolerance)))
-        return Sample(in_gear_ports(case.feeds, gear), outputs, tolerance, case.doubt, rankings)
+        return TestVector(in_gear_ports(case.feeds, gear), outputs, tolerance, case.doubt, rankings)
 
     def _rankings(self, gear: Gear, case: Expected, tolerance: float) -> Iterator[Ranking | None]:
         if ranked := ranked_outputs(gear.standard):
@@ -109,17 +108,17 @@ class VerifyStage:
         """Fill in a row's verdict, and return the digests of outputs that only amplify an error."""
         view = _as_compared(gear)
         try:
-            record = self._check(path, gear.model, view)
-            if view is not gear and record.is_run:
+            evidence = self._check(path, gear.model, view)
+            if view is not gear and evidence.is_run:
                 view = gear
-                record.add_findings(rounded := self._check(path, gear.model, gear))
-                record = record if rounded.is_run else rounded
+                evidence.add_findings(rounded := self._check(path, gear.model, gear))
+                evidence = evidence if rounded.is_run else rounded
         except Mismatch as error:
             row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
             row.max_error = error.max_error
             raise self._blamed(error, view, history(), row) from None
-        record.fill(row, gear.caveat)
-        return tuple(sorted(record.amplified))
+        evidence.fill(row, gear.caveat)
+        return tuple(sorted(evidence.amplified))
 
     def check_merged(
         self,
@@ -132,7 +131,7 @@ class VerifyStage:
         verdicts = []
         for index, (gear, (verdict, proof)) in enumerate(zip(made, alone, strict=True)):
             try:
-                found = Record(amplified=set(proof.amplified))
+                found = Evidence(amplified=set(proof.amplified))
                 verdicts += [verdict, self._check(path, merged, _as_compared(gear), found).verdict]
             except Mismatch as error:
                 row.merged_verification = Verdict.MISMATCH
@@ -167,20 +166,22 @@ class VerifyStage:
             )
         if self.first_styles is not None and not gear.reference:
             style = dict(self.first_styles).get(guesses_sizes)
-            self._verifiers[key].habits.telling_style = None if style is None else STYLES[style]
+            self._verifiers[key].hints.sensitive_style = None if style is None else STYLES[style]
         return self._verifiers[key]
 
-    def _check(self, path: Path, model: Model, gear: Gear, alone: Record | None = None) -> Record:
+    def _check(
+        self, path: Path, model: Model, gear: Gear, alone: Evidence | None = None
+    ) -> Evidence:
         try:
             verifier = self._verifier(gear)
             written = self._factory.runnable_gear(path, model, gear, partial(self._emptied, "gear"))
         except Unsupported as error:
-            return Record.skipped(str(error))
+            return Evidence.skipped(str(error))
         # A GE file's tensors get their names anew when it is read back.
         keeps_names = written.path == path and gear.keeps_names
         is_exact = keeps_names and gear.keeps_arithmetic and not gear.batching
-        rigour = Rigour(self._options.tolerance, keeps_names, is_exact)
-        return verifier.check(Trial(written, gear, rigour, alone))
+        gear = replace(gear, keeps_names=keeps_names, keeps_arithmetic=is_exact)
+        return verifier.check(Subject(written, gear, alone))
 
     def _blamed(self, error: Mismatch, gear: Gear, history: History, row: GearRow) -> Mismatch:
         with suppress(Unsupported):  # The search for a cause runs other forms, which may not run.

@@ -114,7 +114,7 @@ class _Precision:
         if ports := modes.port_types(model, self._request):
             model = retyped(model, _dialect(model, DType.FLOAT16), ports)
         if any(tensor.data is None for tensor in model.constants.values()):
-            return gear  # The range of stand-ins says nothing of the weights that are left out.
+            return gear  # The range of seeded weights says nothing of those that are left out.
         dtype = _narrowest_result(gear.standard) or (DType.FLOAT16 if ports else None)
         narrowing = Narrowing(self._tolerance(gear, dtype), not ports) if dtype else None
         cause = partial(self._cause_in_source, gear)

@@ -24,11 +24,11 @@ _MEASURES = ("Shape", "Size")
 _MOST_SHOWN_BYTES = 1 << 28
 
 
-class Unlike(Exception):
+class NoMatch(Exception):
     """The gear may well be right, but only a run of the source can tell."""
 
 
-class Original:
+class SourceGraph:
     """What the gears of one source are held to."""
 
     def __init__(self, file: GraphFile, outputs: Iterable[str]) -> None:
@@ -50,10 +50,10 @@ class Original:
         return self.file.results(self._last[1], given)
 
 
-class Likeness:
-    def __init__(self, original: Original, gear: GraphFile, written: Model) -> None:
-        """Raise Unlike unless little of the source would have to run."""
-        self._original, self._source, self._gear = original, original.file, gear
+class StructuralMatch:
+    def __init__(self, source_graph: SourceGraph, gear: GraphFile, written: Model) -> None:
+        """Raise NoMatch unless little of the source would have to run."""
+        self._source_graph, self._source, self._gear = source_graph, source_graph.file, gear
         self._written = written
         self._claims: list[tuple[str, str]] = []
         """Each value of the gear's that only a run can show to be this one of the source's."""
@@ -65,7 +65,7 @@ class Likeness:
         self._room = _MOST_SHOWN_BYTES
         self.shown: set[str] = set()
         """The gear's values that `holds` needs."""
-        self._match()
+        self._pair_up()
         self.measured = {name for _, name in self._measures}
 
     def holds(self, values: Mapping[str, Any], shapes: Mapping[str, Shape]) -> bool:
@@ -74,7 +74,7 @@ class Likeness:
             return False
         known = {node.outputs[0]: _measure(node, shapes[name]) for node, name in self._measures}
         if wanted := {theirs for _, theirs in self._claims} - known.keys():
-            known |= self._original.compute(wanted, known | {n: values[n] for n in self._given})
+            known |= self._source_graph.compute(wanted, known | {n: values[n] for n in self._given})
         return all(self._agrees(ours, theirs, values, known) for ours, theirs in self._claims)
 
     def _agrees(
@@ -84,16 +84,16 @@ class Likeness:
             return False
         if ours in self._gear.stored:
             return content_of(numpy_helper.from_array(want)) == self._gear.content(ours)
-        if theirs in self._original.varying and is_flat(want):
+        if theirs in self._source_graph.varying and is_flat(want):
             return False  # It would agree with much else.
         got = values[ours]
         return (want.dtype, want.shape, want.tobytes()) == (got.dtype, got.shape, got.tobytes())
 
-    def _match(self) -> None:
+    def _pair_up(self) -> None:
         source, gear = self._source, self._gear
         is_same_language = gear.opsets.items() <= source.opsets.items() and not gear.has_functions
-        if not is_same_language or gear.outputs != self._original.outputs:
-            raise Unlike
+        if not is_same_language or gear.outputs != self._source_graph.outputs:
+            raise NoMatch
         pending, seen = [(name, name) for name in gear.outputs], set()
         while pending:
             if (pair := pending.pop()) not in seen:
@@ -121,12 +121,12 @@ class Likeness:
         source, gear = self._source, self._gear
         if ours in gear.stored and theirs in source.stored:
             if gear.content(ours) != source.content(theirs):
-                raise Unlike
+                raise NoMatch
             return []
         if ours == theirs and (not ours or (ours in gear.inputs and ours in source.inputs)):
             return []
-        if not (ours and theirs) or (ours in gear.stored and theirs in self._original.varying):
-            raise Unlike
+        if not (ours and theirs) or (ours in gear.stored and theirs in self._source_graph.varying):
+            raise NoMatch
         node, twin = gear.producer(ours), source.producer(theirs)
         if ours == theirs and node and twin and _form(node) == _form(twin):
             pairs = list(map(self._resolved, node.inputs, twin.inputs))
@@ -139,7 +139,7 @@ class Likeness:
 
     def _taken_from_gear(self, wanted: str) -> list[str]:
         """Follow a value back through the source, to the tensors that the gear has too."""
-        varying, taken, pending = self._original.varying, [], [wanted]
+        varying, taken, pending = self._source_graph.varying, [], [wanted]
         while pending:
             if (name := pending.pop()) in self._walked:
                 continue
@@ -150,7 +150,7 @@ class Likeness:
                 self._measures.append((node, twin))
                 taken.append(twin)
             elif name in varying and not _is_slight(node, self._source):
-                raise Unlike
+                raise NoMatch
             else:
                 shared = {n for n in node.inputs if n in varying and self._gear.has_computed(n)}
                 self._given |= shared
@@ -163,7 +163,7 @@ class Likeness:
         for name in names - self.shown - self._gear.inputs.keys():
             declared = self._written.type(name)
             if not declared.is_static or declared.nbytes > self._room:
-                raise Unlike
+                raise NoMatch
             self._room -= declared.nbytes
             self.shown.add(name)
 

@@ -5,10 +5,10 @@ import math
 import re
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,10 +16,9 @@ import numpy as np
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.rows import GearRow, Verdict
 from gearsweep_workers.convert import records
-from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.jobs.compiler import CompilerFailed, RunFiles
-from gearsweep_workers.runtimes.backend import Runtime, Sample
-from gearsweep_workers.runtimes.compare import compare, flattened
+from gearsweep_workers.runtimes.backend import Runtime, TestVector
+from gearsweep_workers.runtimes.compare import Outputs, compare, flattened
 from gearsweep_workers.runtimes.ports import in_type, write_npz
 from gearsweep_workers.runtimes.ties import with_ties_as_in
 from gearsweep_workers.runtimes.tolerances import NARROW_LEEWAY
@@ -38,7 +37,7 @@ class Judgement(NamedTuple):
 
 
 def obstacle(file: Path) -> str | None:
-    """Say why a gear has no sample, if it has none."""
+    """Say why a gear has no test vector, if it has none."""
     return found if isinstance(found := records.load(file), str) else None
 
 
@@ -50,27 +49,27 @@ def compile_built_in(name: str, gear: Path, out: Path) -> None:
 
 
 def run_built_in(name: str, gear: GearRow, out: Path, file: Path) -> Judgement:
-    sample = _read(file)
+    vector: TestVector = records.load(file)
     seconds: list[float] = []
     with _refusals():
         run, metrics = _runtime(name).load(out)
         while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _MOST_TIMED_SECONDS:
             start = time.perf_counter()
-            outputs = run(sample.feeds)
+            outputs = run(vector.feeds)
             seconds.append(time.perf_counter() - start)
     names = (port.name for port in gear.outputs)
-    return judge(sample, flattened(dict(zip(names, outputs, strict=False))), metrics, min(seconds))
+    return judge(vector, flattened(dict(zip(names, outputs, strict=False))), metrics, min(seconds))
 
 
 def write_inputs(files: RunFiles, file: Path) -> None:
-    write_npz(files.inputs, flattened(_read(file).feeds))
+    write_npz(files.inputs, flattened(records.load(file).feeds))
 
 
 def read_results(files: RunFiles, file: Path) -> Judgement:
-    sample, metrics = _read(file), dict[str, float]()
+    vector, metrics = records.load(file), dict[str, float]()
     try:
         with np.lib.npyio.NpzFile(files.outputs) as stored:  # type: ignore[arg-type]
-            outputs = {name: np.asarray(stored[name]) for name in sample.outputs if name in stored}
+            outputs = {name: np.asarray(stored[name]) for name in vector.outputs if name in stored}
     except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise CompilerFailed(f"{{outputs}} is not an .npz file of arrays: {cause}") from None
@@ -79,36 +78,29 @@ def read_results(files: RunFiles, file: Path) -> Judgement:
             metrics = msgspec.json.decode(files.metrics.read_bytes(), type=dict[str, float])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise CompilerFailed(f"{{metrics}} is not a JSON object of numbers: {error}") from None
-    return judge(sample, outputs, metrics, metrics.get("latency_seconds"))
+    return judge(vector, outputs, metrics, metrics.get("latency_seconds"))
 
 
 def judge(
-    sample: Sample, outputs: Mapping[str, Array], metrics: dict[str, float], latency: float | None
+    vector: TestVector, outputs: Outputs, metrics: dict[str, float], latency: float | None
 ) -> Judgement:
     # Hardware has its own widths: take any float for a float, and any type that loses nothing.
-    got = {n: in_type(outputs[n], x.dtype) for n, x in sample.outputs.items() if n in outputs}
-    error, fault = compare(sample.outputs, got, sample.tolerance, NARROW_LEEWAY)
+    got = {n: in_type(outputs[n], x.dtype) for n, x in vector.outputs.items() if n in outputs}
+    error, fault = compare(vector.outputs, got, vector.tolerance, NARROW_LEEWAY)
     remark = None
-    if fault and sample.rankings:
-        want = with_ties_as_in(got, sample.outputs, sample.rankings)
-        error, fault = compare(want, got, sample.tolerance, NARROW_LEEWAY)
+    if fault and vector.rankings:
+        want = with_ties_as_in(got, vector.outputs, vector.rankings)
+        error, fault = compare(want, got, vector.tolerance, NARROW_LEEWAY)
         remark = "it ranks scores that tie in another order than the source"
     verdict = (
-        Verdict.MISMATCH if fault else Verdict.INCONCLUSIVE if sample.doubt else Verdict.PASSED
+        Verdict.MISMATCH if fault else Verdict.INCONCLUSIVE if vector.doubt else Verdict.PASSED
     )
     max_error = error if math.isfinite(error) else None
-    return Judgement(verdict, fault or sample.doubt or remark, max_error, metrics, latency)
-
-
-def _read(file: Path) -> Sample:
-    sample: Sample = records.load(file)
-    return sample
+    return Judgement(verdict, fault or vector.doubt or remark, max_error, metrics, latency)
 
 
 def _runtime(name: str) -> Runtime:
-    module: Any = importlib.import_module(f"gearsweep_workers.runtimes.{name}")
-    runtime: Runtime = module
-    return runtime
+    return importlib.import_module(f"gearsweep_workers.runtimes.{name}")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ _MOST_NAMED = 3
 
 
 @dataclass
-class Record:
+class Evidence:
     is_run: bool = True
     doubts: dict[str, str] = field(default_factory=dict)
     """Why the gear is not proved: by the output that is not, or under the empty name."""
@@ -30,7 +30,7 @@ class Record:
     """The digests of outputs that are off as a whole, and right in every part."""
 
     @classmethod
-    def skipped(cls, reason: str) -> "Record":
+    def skipped(cls, reason: str) -> "Evidence":
         return cls(is_run=False, doubts={"": reason})
 
     @property
@@ -42,18 +42,20 @@ class Record:
     def add_error(self, error: float) -> None:
         self.max_error = max(self.max_error or 0.0, error)
 
-    def add_findings(self, other: "Record") -> None:
+    def add_findings(self, other: "Evidence") -> None:
         """Take the error and the remarks of a further check, which proves nothing more."""
         self.remarks |= other.remarks
         if other.max_error is not None:
             self.add_error(other.max_error)
 
-    def add_run(self, batch: Batch | None, outputs: Outputs, tolerances: dict[str, float]) -> None:
+    def add_run(
+        self, batch: Batch | None, outputs: Outputs, gear: Gear, chosen: float | None
+    ) -> None:
         """Note a run's inputs. The first one's outputs are those that `diff` gets."""
         if not self.inputs:
             self.data_hash = digest(batch.feeds) if batch else None
-            for name, output in outputs.items():
-                self.fingerprints += fingerprints(name, output, tolerances[name])
+            for name, tolerance in loose_tolerances(gear, outputs, chosen).items():
+                self.fingerprints += fingerprints(name, outputs[name], tolerance)
         names = [sample.path.name for sample in batch.samples] if batch else [_SEEDED]
         self.inputs |= dict.fromkeys(names)
 
