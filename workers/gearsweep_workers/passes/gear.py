@@ -11,6 +11,7 @@ from gearsweep_workers.ir.dtypes import InputShapes
 from gearsweep_workers.ir.graph import Model
 from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.packing.recipes import Layout
+from gearsweep_workers.runtimes.tolerances import NARROW_LEEWAY
 
 OutputAxes = Mapping[str, int | str]
 """The axis on which an output should have its samples, for those where that is known."""
@@ -40,8 +41,6 @@ class Narrowing:
     tolerance: float
     is_sources_own: bool = False
     """The source was as narrow already, so the digits that it loses are no fault of the gear."""
-    leeway: float = 16
-    """How many times its own scale a channel is judged on: a sum's error follows the largest."""
 
 
 class Cause(NamedTuple):
@@ -108,7 +107,7 @@ class Gear(Relation):
 
     @property
     def leeway(self) -> float:
-        return self.narrowing.leeway if self.narrowing else 1
+        return NARROW_LEEWAY if self.narrowing else 1
 
     @property
     def is_narrow_as_exported(self) -> bool:

@@ -10,20 +10,20 @@ from typing import NamedTuple, SupportsFloat
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.tensors import Array, is_float
 from gearsweep_workers.ops.operators import is_random
-from gearsweep_workers.passes.gear import Narrowing
 from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.inputs import Case, Feeds, GearInputs, Run
 from gearsweep_workers.passes.precision.network import Network
 from gearsweep_workers.passes.precision.probes import with_peaks, with_samples
 from gearsweep_workers.passes.precision.ranges import LARGEST, MARGIN, at_risk
 from gearsweep_workers.passes.precision.runner import (
+    FormRunner,
     Loaded,
-    Runner,
     rounded_form,
     unmeasurable,
 )
 from gearsweep_workers.runtimes.compare import Outputs, compare
 from gearsweep_workers.runtimes.ort import CannotRun
+from gearsweep_workers.runtimes.tolerances import NARROW_LEEWAY
 
 _SAMPLED = (DType.FLOAT, DType.INT32, DType.INT64, DType.INT8, DType.UINT8, DType.BOOL)
 _MOST_ADDED = 4
@@ -45,7 +45,7 @@ class Measurements:
     """What a gear gives in float32 is taken from its source, until `measure_ranges` has run."""
 
     def __init__(
-        self, runner: Runner, network: Network, inputs: GearInputs, tolerance: float
+        self, runner: FormRunner, network: Network, inputs: GearInputs, tolerance: float
     ) -> None:
         self._runner, self._inputs, self._tolerance = runner, inputs, tolerance
         self._network = network
@@ -159,4 +159,4 @@ def _error(name: str, want: Array, outputs: Outputs, tolerance: float) -> float:
     got = {name: outputs[name]} if name in outputs else {}
     if got and is_float(want):  # The port may have been narrowed.
         got[name] = got[name].astype(want.dtype, copy=False)
-    return compare({name: want}, got, tolerance, Narrowing.leeway).error
+    return compare({name: want}, got, tolerance, NARROW_LEEWAY).error

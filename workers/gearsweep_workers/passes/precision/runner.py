@@ -59,7 +59,7 @@ class Loaded:
         return results
 
 
-class Runner:
+class FormRunner:
     """Writes each form of a weight once for all gears."""
 
     def __init__(self, folder: Path) -> None:

@@ -22,7 +22,7 @@ from gearsweep_workers.passes.precision.network import Kept, Network, values_of
 from gearsweep_workers.passes.precision.onnx import OnnxDialect
 from gearsweep_workers.passes.precision.rewrite import retyped
 from gearsweep_workers.passes.precision.rounding import widened
-from gearsweep_workers.passes.precision.runner import Runner
+from gearsweep_workers.passes.precision.runner import FormRunner
 from gearsweep_workers.passes.precision.search import Outcome, Plan, Search, planned
 from gearsweep_workers.passes.stage import Stage, StageContext
 from gearsweep_workers.request.precision import Rule, precision_request
@@ -52,7 +52,7 @@ class _Precision:
     def __init__(self, context: StageContext) -> None:
         self._context = context
         self._request = precision_request(context.options)
-        self._runner = Runner(context.scratch / "precision")
+        self._runner = FormRunner(context.scratch / "precision")
         self._learnt: dict[str, str] = {}
         """What earlier gears had to keep. Gears mostly need the same, and can share weights."""
         self._loudest: list[Feeds] = []
