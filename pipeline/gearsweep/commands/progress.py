@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, TextIO
 
 from gearsweep.common.display import counted, printable
 from gearsweep_workers.contract.job import Report
-from gearsweep_workers.contract.options import MIXES_SAMPLES, PASSED_OVER, UNUSED_DATA
+from gearsweep_workers.contract.options import (
+    MIXES_SAMPLES,
+    NO_CACHE,
+    ONE_CACHE_LENGTH,
+    PASSED_OVER,
+    UNUSED_DATA,
+)
 from gearsweep_workers.contract.rows import Status, Verdict
 
 if TYPE_CHECKING:
@@ -82,6 +88,9 @@ class Progress:
         lines += _unproved(sweep)
         lines += _notes(stored["gears"], PASSED_OVER) + _notes(stored["models"], UNUSED_DATA)
         lines += _notes(stored["gears"], MIXES_SAMPLES)
+        lines += _notes(stored["models"], ONE_CACHE_LENGTH)
+        if not any(stored["gears"].values("context")):
+            lines += _notes(stored["models"], NO_CACHE)
         lines += _unsafe_padding(sweep)
         if kept := sum(map(bool, stored["models"].values("last_good_path"))):
             lines.append(

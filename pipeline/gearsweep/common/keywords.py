@@ -50,6 +50,10 @@ class Options(TypedDict, total=False):
         ]
         | None
     )
+    context: int | None
+    """Step gears of a decoder, with a cache for so many tokens."""
+    chunk: str | int | Sequence[int] | Sequence[Sequence[int]] | None
+    """A step gear for each count of new tokens: '1,128' (default 1)."""
     traffic: str | PathLike[str] | None
     """A table of observed sizes."""
     max_gears: int | None

@@ -27,6 +27,8 @@ OPSETS = range(11, 30)
 PASSED_OVER = "io_layout passed over an input that is not known to be an image"
 UNUSED_DATA = "data was not used"
 MIXES_SAMPLES = "the source mixes or drops samples"
+NO_CACHE = "context passed over a model that has no cache"
+ONE_CACHE_LENGTH = "a decoder's gear holds at one cache length only"
 """How the notes start that a sweep's summary repeats."""
 
 
@@ -85,6 +87,12 @@ class ModelOptions:
         shorthands.dims,
     ] = field(default_factory=dict)
     gears: list[ExplicitGear] = field(default_factory=list)
+    context: Annotated[
+        Count | None, Flag("Step gears of a decoder, with a cache for so many tokens.", "TOKENS")
+    ] = None
+    chunk: Annotated[
+        Sizes, Flag("A step gear for each count of new tokens: '1,128' (default 1).", "SIZES")
+    ] = None
     traffic: Annotated[
         Traffic | None, Topic.TRAFFIC, Flag("A table of observed sizes.", "FILE"), File.TRAFFIC
     ] = None
@@ -193,6 +201,11 @@ COMPANIONS = {
     "dynamic_image_size": {"input_shape", "dim", "dynamic_batch_size"},
 }
 TRAFFIC_LIMITS = frozenset({"max_gears", "multiple_of"})
+BARRED_BY_CONTEXT = frozenset({*COMPANIONS, "input_shape"}) - {
+    "dynamic_batch_size",
+    "dynamic_image_size",
+}
+"""The ways of asking that a decoder cannot share with `context`."""
 PRECISION_MODES = frozenset({"precision", "precision_mode", "precision_mode_v2"})
 
 
@@ -209,6 +222,10 @@ def displaced_keys(keys: Collection[str]) -> set[str]:
         displaced |= (ways | {"input_shape"}) - kept
     if "input_shape" in keys:
         displaced |= {"gears", "ge", "input_shape_range"}
+    if "context" in keys:
+        displaced |= BARRED_BY_CONTEXT
+    if not BARRED_BY_CONTEXT.isdisjoint(keys):
+        displaced |= {"context", "chunk"}
     if "traffic" in displaced.difference(keys):
         displaced |= TRAFFIC_LIMITS
     if not PRECISION_MODES.isdisjoint(keys):

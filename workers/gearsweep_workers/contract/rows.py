@@ -42,6 +42,15 @@ class TransposedPort:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """A decoder's input, and the output whose rows fill it. An encoder's rows have no `axis`."""
+
+    past: str
+    present: str | None
+    axis: int | None
+
+
+@dataclass(frozen=True)
 class Fingerprint:
     """A few numbers that stand for one output on the seeded inputs.
 
@@ -175,6 +184,9 @@ class GearRow(Outcome):
     outputs: list[Port] = field(default_factory=list)
     pins: dict[str, str] = field(default_factory=dict)
     transposed_ports: list[TransposedPort] = field(default_factory=list)
+    context: int | None = None
+    chunk: int | None = None
+    caches: list[Cache] = field(default_factory=list)
     nodes: int | None = None
     dynamic_tensors: int | None = None
     dynamic_causes: list[str] = field(default_factory=list)

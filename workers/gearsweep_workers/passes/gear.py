@@ -56,11 +56,22 @@ class Cause(NamedTuple):
         return self._replace(text=f"{self.text}: {mend}", reason=f"{self.reason}: {mend}")
 
 
+@dataclass(frozen=True)
+class Step:
+    """A decoder's gear with a cache of fixed size, which only a rollout ties to its source."""
+
+    context: int
+    chunk: int
+    """The most new tokens. It is 0 for the gear that turns an encoder's states into rows."""
+    batch: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Relation:
     """How a gear relates to its source: plain data, and all that verification knows of stages."""
 
     batching: Batching | None = None
+    step: Step | None = None
     changed_dims: list[str] = field(default_factory=list)
     """The other fixed dims that were changed, which put the gear beyond its source's reach."""
     pinned: Mapping[str, Array] = field(default_factory=dict)

@@ -65,6 +65,7 @@ class GearInputs:
         given = context.inputs(gear, _MOST_STEERED_SETS if has_branches else most)
         self.given = given._replace(sets=given.sets[: max(given.verified, self._count)])
         self._is_guessed = not (context.options.data and self.given.is_data)
+        self._is_step = bool(gear.step)
         self._may_stretch = stretches
         self._seeds = count(_FIRST_SPARE_SEED)
         self._stretches: list[list[TriedRange]] = []
@@ -98,7 +99,9 @@ class GearInputs:
         return _cases(run, sets + [self._within(each, sets[0]) for each in self._stretches])
 
     def _free(self) -> list[str]:
-        return [name for name in self._model.graph.inputs if name not in self._values]
+        """A step gear's caches and lengths are the model's own doing."""
+        names = () if self._is_step else self._model.graph.inputs
+        return [name for name in names if name not in self._values]
 
     def _with_special_tokens(self, feeds: Feeds) -> list[Feeds]:
         special = {}
