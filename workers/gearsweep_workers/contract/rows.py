@@ -95,6 +95,14 @@ class KeptNode:
 
 
 @dataclass(frozen=True)
+class CpuNode:
+    """A node that a compiler left to the CPU, as the compiler calls it."""
+
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
 class TriedRange:
     """A range that an input may have in practice, over which a narrow gear was measured."""
 
@@ -173,6 +181,7 @@ class ModelRow(Outcome):
 class GearRow(Outcome):
     gear: int
     path: str | None = None
+    tail_path: str | None = None
     file_bytes: int | None = None
     verification: Verdict = Verdict.SKIPPED
     verification_reason: str | None = None
@@ -247,6 +256,7 @@ class BackendRow(Attempt):
     max_error: float | None = None
     latency_seconds: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    cpu_nodes: list[CpuNode] | None = None
     log: str | None = None
 
 

@@ -40,6 +40,7 @@ def _moved(result: ModelResult, moved: Callable[[str], str]) -> ModelResult:
     model.merged_path = model.merged_path and moved(model.merged_path)
     for gear in gears:
         gear.path = gear.path and moved(gear.path)
+        gear.tail_path = gear.tail_path and moved(gear.tail_path)
     for outcome in (model, *gears):
         outcome.compile_path = outcome.compile_path and moved(outcome.compile_path)
     backends = [replace(row, path=row.path and moved(row.path)) for row in result.backends]
