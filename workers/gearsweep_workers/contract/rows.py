@@ -191,6 +191,8 @@ class GearRow(Outcome):
     fingerprints: list[Fingerprint] = field(default_factory=list)
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
+    tail_inputs: list[Port] = field(default_factory=list)
+    final_outputs: list[Port] = field(default_factory=list)
     pins: dict[str, str] = field(default_factory=dict)
     transposed_ports: list[TransposedPort] = field(default_factory=list)
     context: int | None = None

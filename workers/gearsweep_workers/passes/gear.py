@@ -93,6 +93,14 @@ class Relation:
     """The branches that fail if they are taken, each as `the then_branch of If 'name'`."""
 
 
+class Tail(NamedTuple):
+    """What was cut off a gear, for the host to run."""
+
+    model: Model
+    whole: "Gear"
+    """The gear before the cut, with its relation to the whole source."""
+
+
 @dataclass(frozen=True)
 class Gear(Relation):
     """What each stage takes and gives."""
@@ -110,8 +118,10 @@ class Gear(Relation):
     port_formats: Mapping[str, str] = field(default_factory=dict)
     cause: Callable[[], Cause | None] | None = None
     """For a mismatch: finds where a narrow type fails, and the mend. None if it is not to blame."""
+    tail: Tail | None = None
 
     def relation_hash(self, start: str) -> str:
+        start = self.tail.whole.relation_hash(start) if self.tail else start
         facts = [start, dict(self.shapes), *(getattr(self, each.name) for each in fields(Relation))]
         encoded = msgspec.msgpack.encode(facts, enc_hook=_as_list, order="deterministic")
         return xxhash.xxh3_64_hexdigest(encoded)
