@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, TextIO
 
-from gearsweep.common.display import counted, printable
+from gearsweep.common.display import counted, printable, shortened
 from gearsweep_workers.contract.job import Report
 from gearsweep_workers.contract.options import (
     MIXES_SAMPLES,
@@ -22,12 +23,14 @@ from gearsweep_workers.contract.options import (
     UNUSED_DATA,
 )
 from gearsweep_workers.contract.rows import Status, Verdict
+from gearsweep_workers.files import stores
 
 if TYPE_CHECKING:
     from gearsweep.results.stored_table import StoredTable
     from gearsweep.results.tables import Sweep
 
-_MOST_CAUSES = 5
+_MOST_CAUSES, _MOST_NAMED = 5, 3
+_PLAIN_WIDTH, _LONGEST_CAUSE = 160, 300
 
 
 class Progress:
@@ -38,19 +41,23 @@ class Progress:
 
     @contextmanager
     def track(self, total: int) -> Iterator[Callable[[Report], None]]:
-        """Yield the function to call with each report. The count is of files."""
-        done, bar = 0, None
+        """Yield the function to call with each report. An archive is one file until it is open."""
+        done, bar, opened = 0, None, set[str]()
 
         def advance(report: Report) -> None:
-            nonlocal done
-            name = report.receipt.name
-            done += name == report.receipt.job
+            nonlocal done, total
+            if report.siblings > 1 and report.receipt.job not in opened:
+                opened.add(report.receipt.job)
+                total += report.siblings - 1
+            done += bool(report.news)
             self._kept.update(verdict=report.kept_verdicts, artifact=report.kept_artifacts)
             if bar:
-                bar.update(bar.task_ids[0], completed=done)
+                bar.update(bar.task_ids[0], completed=done, total=total)
             if self._is_shown and report.news and (report.failed or not bar):
-                line = f"[{done}/{total}] {name}: {report.news}"
-                _say(sys.stderr, line)
+                width = shutil.get_terminal_size().columns if sys.stderr.isatty() else _PLAIN_WIDTH
+                start = printable(f"[{done}/{total}] {report.receipt.name}: ")
+                news = shortened(printable(report.news), max(width - len(start), _PLAIN_WIDTH // 4))
+                _say(sys.stderr, start + news)
 
         with ExitStack() as stack:
             if self._is_shown and total > 1 and sys.stderr.isatty():
@@ -83,8 +90,7 @@ class Progress:
         lines += _backends(sweep)
         if spared := [counted(count, what) for what, count in self._kept.items() if count]:
             lines.append(f"Kept {' and '.join(spared)} of gears that did not change")
-        if models[Status.FAILED] > 1 or (models[Status.FAILED] and unchanged):
-            lines += _causes(sweep)
+        lines += _causes(sweep) if models[Status.FAILED] else []
         lines += _unproved(sweep)
         lines += _notes(stored["gears"], PASSED_OVER) + _notes(stored["models"], UNUSED_DATA)
         lines += _notes(stored["gears"], MIXES_SAMPLES)
@@ -133,11 +139,27 @@ def _causes(sweep: Sweep) -> list[str]:
     groups = failure_groups(sweep)
     lines = []
     for group in groups[:_MOST_CAUSES]:
-        lines.append(f"  {len(group.models)} x {group.kind}: {group.cause}")
-        if group.cause != group.example:
-            lines.append(f"    in {group.models[0]}: {group.example}")
+        place = f"at {_some(group.ops)}, " if group.ops else ""
+        lines.append(f"  {len(group.models)} x {group.kind}: {_short(place + group.cause)}")
+        lines.append(f"    in {_some(group.models)}")
     rest = len(groups[_MOST_CAUSES:])
-    return lines + ([f"  and {rest} more causes"] if rest else [])
+    lines += [f"  and {rest} more causes"] if rest else []
+    where = "the `error` column of its tables"
+    where = (
+        f"its report.html, and {where}" if stores.stat(f"{sweep.location}/report.html") else where
+    )
+    return [*lines, f"  The whole messages are in the output folder: see {where}"]
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names[_MOST_NAMED:])
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest else "")
+
+
+def _short(message: str) -> str:
+    """A message starts with what went wrong and ends with what to do, so cut out its middle."""
+    line, half = printable(message), _LONGEST_CAUSE // 2
+    return line if len(line) <= _LONGEST_CAUSE else f"{line[:half]} ... {line[-half:]}"
 
 
 def _unproved(sweep: Sweep) -> list[str]:
@@ -160,7 +182,9 @@ def _unproved(sweep: Sweep) -> list[str]:
     for group, count in gears.most_common():
         (model, reason), others = first[group], models[group] - 1
         where = model + (f" and {others} more" if others else "")
-        lines.append(f"Not proved: {counted(count, 'gear')} {group[0]}, in {where}: {reason}")
+        lines.append(
+            f"Not proved: {counted(count, 'gear')} {group[0]}, in {where}: {_short(reason or '')}"
+        )
     return _first_few(lines, "Not proved: for {} more reasons")
 
 
@@ -172,7 +196,9 @@ def _notes(table: StoredTable, start: str) -> list[str]:
         for note in notes or ()
         if note.startswith(start)
     )
-    lines = (f"Note: {model}: {next(own)[1]}" for model, own in groupby(noted, itemgetter(0)))
+    lines = (
+        f"Note: {model}: {_short(next(own)[1])}" for model, own in groupby(noted, itemgetter(0))
+    )
     return _first_few(lines, "Note: and so in {} more models: see their notes")
 
 

@@ -6,13 +6,15 @@ from dataclasses import asdict
 
 from gearsweep.common.toml_text import toml_value
 from gearsweep_workers.contract.job import Job
-from gearsweep_workers.contract.settings import FLAGS
+from gearsweep_workers.contract.settings import FLAGS, Settings
 
 
 def reproduce_command(name: str, job: Job, dim_names: list[str]) -> str:
     settings, member = job.settings_of(name), name.removeprefix(job.name)
     words = ["gearsweep", "convert", job.source + member, "--out", "gearsweep-repro"]
     chosen = settings.chosen | ({"compile": asdict(settings.compile)} if settings.compile else {})
+    limits = {"timeout": settings.timeout, "memory": settings.memory}
+    chosen |= {key: value for key, value in limits.items() if value != getattr(Settings, key)}
     # `convert` takes a dim that only other models of the zoo have for a misspelt one.
     if own := {dim: sizes for dim, sizes in settings.options.dim.items() if dim in dim_names}:
         chosen["dim"] = own

@@ -62,20 +62,20 @@ function conversionChart(models) {
 }
 
 // Marks get their tooltips when they are pointed at: there may be ten thousand.
-function plot(height, [across, up], guides, models, mark) {
-  const owners = new Map(models.map((model) => [mark(model), model]));
+function plot(height, [across, up], guides, marks) {
+  const owners = new Map(marks);
   const onclick = ({ target }) => owners.has(target) && jumpTo(owners.get(target).model);
   const onmouseover = ({ target }) => {
     const model = owners.get(target);
     if (!model || target.firstChild) return;
-    const facts = [model.model, bytes(model.source_bytes), duration(model.seconds), model.worker];
+    const facts = [model.model, bytes(model.source_bytes), duration(model.seconds)];
     target.append(svg("title", {}, facts.filter(Boolean).join("\n")));
   };
   const axes = [label(WIDTH / 2, height + 13, "middle", across), label(0, -8, "start", up)];
   const attributes = {
     viewBox: `0 -20 ${WIDTH} ${height + 38}`,
     role: "img",
-    "aria-label": `${up} against ${across}, for ${counted(models.length, "model")}`,
+    "aria-label": `${up} against ${across}, for ${counted(new Set(owners.values()).size, "model")}`,
   };
   return svg("svg", { ...attributes, onclick, onmouseover }, axes, guides, [...owners.keys()]);
 }
@@ -122,20 +122,21 @@ function sizeChart(models) {
       r,
     });
   timed.sort((a, b) => (b.status === "ok") - (a.status === "ok")); // Failures are drawn on top.
-  const drawing = plot(HEIGHT, ["size of the source", "time taken"], guides, timed, dot);
+  const dots = timed.map((model) => [dot(model), model]);
+  const drawing = plot(HEIGHT, ["size of the source", "time taken"], guides, dots);
   return chart(title, "one dot a model, failures in red", drawing);
 }
 
 // A resumed sweep keeps rows from earlier runs, so time in which no worker ran is cut out.
-function busySpans(models) {
-  const spans = new Map();
+function busySpans(spans) {
+  const starts = new Map();
   let [end, idle] = [0, 0];
-  for (const model of models.toSorted((a, b) => a.started - b.started)) {
-    idle += Math.max(0, model.started - end);
-    end = Math.max(end, model.started + model.seconds);
-    spans.set(model, model.started - idle);
+  for (const span of spans.toSorted((a, b) => a.started - b.started)) {
+    idle += Math.max(0, span.started - end);
+    end = Math.max(end, span.started + span.seconds);
+    starts.set(span, span.started - idle);
   }
-  return { starts: spans, length: end - idle };
+  return { starts, length: end - idle };
 }
 
 function timeTicks(length) {
@@ -146,11 +147,11 @@ function timeTicks(length) {
 }
 
 function timelineChart(models) {
-  const timed = models.filter((model) => model.started && model.seconds > 0 && model.worker);
+  const timed = models.flatMap((model) => model.spans).filter((span) => span.seconds > 0);
   const title = "Workers";
   if (!timed.length) return chart(title, "", noData("No model was timed."));
   const { starts, length } = busySpans(timed);
-  const workers = [...new Set([...starts.keys()].map((model) => model.worker))];
+  const workers = [...new Set([...starts.keys()].map((span) => span.worker))];
   const lanes = new Map(workers.map((worker, lane) => [worker, lane]));
   const height = workers.length > MOST_LANES ? 2 * HEIGHT : HEIGHT;
   const [left, right, bottom] = [30, WIDTH - 22, height - 20];
@@ -166,14 +167,15 @@ function timelineChart(models) {
       ...workers.map((_, i) => label(left - 8, top + (i + 0.45) * lane + 4, "end", `${i + 1}`)),
     );
   }
-  const block = (model) =>
+  const block = (span) =>
     svg("rect", {
-      class: markTone(model),
-      x: x(starts.get(model)),
-      y: top + lanes.get(model.worker) * lane,
-      width: Math.max(0.4, x(model.seconds) - left - 1),
+      class: markTone(span.model),
+      x: x(starts.get(span)),
+      y: top + lanes.get(span.worker) * lane,
+      width: Math.max(0.4, x(span.seconds) - left - 1),
       height: lane * 0.85,
     });
-  const note = "one row a process, one block a model";
-  return chart(title, note, plot(height, ["time since the start", "worker"], guides, timed, block));
+  const blocks = timed.map((span) => [block(span), span.model]);
+  const note = "one row a process, one block a stretch of work on a model";
+  return chart(title, note, plot(height, ["time since the start", "worker"], guides, blocks));
 }

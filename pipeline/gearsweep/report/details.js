@@ -5,11 +5,23 @@ const lines = (texts) => texts.map((text) => h("div", {}, text));
 const ports = (text) => (text ? lines(text.split("; ")) : "");
 const resultBadge = (row) =>
   row.error_kind ? badge(words(row.error_kind), "bad") : badge(row.verification);
-const logOf = (text) => text && h("pre", { class: "log", tabindex: 0, "aria-label": "Log" }, text);
+const statusBadge = (gear) => badge(words(gear.error_kind ?? gear.status), TONES[gear.status]);
+
+// Marks the line that the error ends with.
+function logOf(text, error) {
+  if (!text) return null;
+  const all = text.split(/(?<=\n)/);
+  const cause = all.findIndex((line) => line.trim() && error?.endsWith(`: ${line.trim()}`));
+  const shown = all.map((line, at) => (at === cause ? h("mark", {}, line) : line));
+  const log = h("pre", { class: "log", tabindex: 0, "aria-label": "Log" }, shown);
+  requestAnimationFrame(() => (log.scrollTop = log.querySelector("mark")?.offsetTop ?? 0));
+  return log;
+}
 
 const GEAR_COLUMNS = [
   ["Gear", "", (gear) => `${gear.gear}`],
-  ["Result", "", resultBadge],
+  ["Status", "", statusBadge],
+  ["Verification", "", (gear) => badge(gear.verification)],
   ["Inputs", "ports", (gear) => ports(gear.inputs)],
   ["Outputs", "ports", (gear) => ports(gear.outputs)],
   ["Largest error", "numeric", (gear) => `${gear.max_error ?? ""}`],
@@ -35,12 +47,15 @@ function conversionsText({ conversions_before: before, conversions: after }) {
 }
 
 const doubt = (row) =>
-  !row.error && row.verification_reason && `${row.verification}: ${row.verification_reason}`;
+  row.verification_reason &&
+  !row.error?.includes(row.verification_reason) &&
+  row.verification_reason !== "the gear failed first" && `${row.verification}: ${row.verification_reason}`;
 
 function gearNotes(gear) {
   const causes = gear.dynamic_causes.length ? `: ${gear.dynamic_causes.join("; ")}` : "";
   const dynamic = `${counted(gear.dynamic_tensors, "tensor")} stayed dynamic${causes}`;
-  return [doubt(gear), gear.dynamic_tensors && dynamic, ...gear.notes, ...precisionNotes(gear)];
+  const kept = gear.kept && `kept from an earlier run: its ${[...gear.kept].join(" and its ")}`;
+  return [doubt(gear), gear.dynamic_tensors && dynamic, kept, ...gear.notes, ...precisionNotes(gear)];
 }
 
 function precisionNotes(gear) {
@@ -60,7 +75,7 @@ function rowTable(rows, columns, notesOf) {
       h("td", { class: kind, "data-title": title }, show(row)),
     );
     const own = notes[index].filter((note) => !shared.includes(note));
-    const remarks = [...paragraphs("error", [row.error]), logOf(row.log), ...paragraphs("note", own)];
+    const remarks = [...paragraphs("error", [row.error]), logOf(row.log, row.error), ...paragraphs("note", own)];
     const remark = h("td", { colspan: cells.length - 1 }, remarks);
     return [
       h("tr", {}, cells),
@@ -87,6 +102,13 @@ function wasteText(model) {
     "one more": model.waste_one_more,
   }).flatMap(([name, share]) => (share == null ? [] : `${name} ${percent(share)}`));
   return model.waste != null && [percent(model.waste), ...others].join(", ");
+}
+
+function float32Cure({ gears, folder }) {
+  const names = [...new Set(gears.flatMap((gear) => gear.needs_float32 ?? []))];
+  const where = `${counted(names.length, "node")} must stay float32. This list, for --keep_dtype, is in`;
+  const note = paragraphs("note", [`${where} ${folder}/needs_float32.txt`]);
+  return names.length > 0 && [note, command(names.join("\n"))];
 }
 
 function modelFacts(model) {
@@ -121,12 +143,13 @@ function modelDetails(model, filter) {
       ...touchedGears(change),
     ]),
     paragraphs("error", [!isSaidBelow && model.error]),
-    logOf(model.log),
+    logOf(model.log, model.error),
     paragraphs("note", model.notes ?? []),
     (model.padding ?? []).map(([safe, text]) =>
       h("p", { class: safe === false ? "error" : "note" }, `Padding ${text}`),
     ),
     command(model.reproduce),
+    float32Cure(model),
     rowTable(rows("gears"), GEAR_COLUMNS, gearNotes),
     rowTable(rows("backends"), BACKEND_COLUMNS, (row) => [doubt(row)]),
   ];

@@ -25,6 +25,8 @@ const number = (value) => (value == null ? "" : numbers.format(value));
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const words = (name) => name.replaceAll("_", " ");
 const arrows = (text) => text.replaceAll(" -> ", " → ");
+// So that "cafe" finds "Café", however its accent is encoded.
+const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 const rounded = (value) => Number(value.toPrecision(3));
 
 function scaled(value, units) {
@@ -50,6 +52,7 @@ const TONES = {
   ok: "good",
   passed: "good",
   failed: "bad",
+  mismatch: "bad",
   missing: "bad",
   inconclusive: "warn",
   fixed: "good",

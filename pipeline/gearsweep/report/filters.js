@@ -1,7 +1,9 @@
 // The filters of the table, which the tiles count by. A filter of gears lists just those gears.
 
-const RESULTS = ["failed", "skipped", "inconclusive", "passed"];
-const resultOf = (row) => (row.error_kind ? "failed" : row.verification);
+// A gear's status, its verdict and each back end's result are separate facts. The worst come first.
+const VERDICTS = ["mismatch", "skipped", "inconclusive", "passed"];
+const BACKEND_RESULTS = ["failed", ...VERDICTS.slice(1)];
+const backendResult = (row) => (row.error_kind ? "failed" : row.verification);
 
 function modelFilter(key, label, tone, test) {
   return { key, label, tone, test, count: (model) => +test(model) };
@@ -11,10 +13,10 @@ function rowFilter(key, label, tone, table, test) {
   return { key, label, tone, table, test, count: (model) => model[table].filter(test).length };
 }
 
-function resultFilters(name, table, isOurs = () => true) {
-  return RESULTS.toReversed().map((result) => {
-    const test = (row) => isOurs(row) && resultOf(row) === result;
-    return rowFilter(`${name}-${result}`, result, TONES[result] ?? "faded", table, test);
+function valueFilters(name, table, values, valueOf) {
+  return values.toReversed().map((value) => {
+    const test = (row) => valueOf(row) === value;
+    return rowFilter(`${name}-${value}`, value, TONES[value] ?? "faded", table, test);
   });
 }
 
@@ -30,16 +32,16 @@ function filtersOf({ totals, baseline }) {
         modelFilter("known", "known to fail", "warn", (m) => failed(m) && m.known_failure),
       ],
     ],
-    ["Gears", resultFilters("gears", "gears")],
+    ["Gears", valueFilters("gears", "gears", ["failed", "ok"], (gear) => gear.status)],
+    ["Verification", valueFilters("gears", "gears", VERDICTS, (gear) => gear.verification)],
   ]);
-  for (const name of new Set(totals.backends.map((row) => row.backend)))
-    groups.set(
-      `Back end ${name}`,
-      resultFilters(name, "backends", (row) => row.backend === name),
-    );
+  for (const name of new Set(totals.backends.map((row) => row.backend))) {
+    const result = (row) => row.backend === name && backendResult(row);
+    groups.set(`Back end ${name}`, valueFilters(name, "backends", BACKEND_RESULTS, result));
+  }
   groups.set("", [
     modelFilter("regressed", "with regressions", "bad", (model) => model.regressed),
-    rowFilter("not-passed", "gears not passed", "bad", "gears", (g) => resultOf(g) !== "passed"),
+    rowFilter("not-passed", "gears not passed", "bad", "gears", (g) => g.verification !== "passed"),
   ]);
   const models = [...totals.models, { regressed: true, count: baseline?.regressed }];
   for (const [group, filters] of groups) {

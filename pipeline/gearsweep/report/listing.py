@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from gearsweep.changes.kinds import Change
@@ -15,7 +16,7 @@ _MOST_GEARS = 100_000
 
 _COUNTED_BY = {
     "models": ("status", "known_failure"),
-    "gears": ("error_kind", "verification"),
+    "gears": ("status", "verification"),
     "backends": ("backend", "error_kind", "verification"),
 }
 
@@ -55,5 +56,6 @@ def totals(sweep: Sweep) -> dict[str, Any]:
     models = sweep.stored["models"]
     for column in ("source_bytes", "output_bytes", "seconds"):
         found[column] = sum(filter(None, models.values(column)))
-    ends = (start + (seconds or 0) for start, seconds in models.rows("started", "seconds") if start)
-    return found | {"finished": max(ends, default=None)}
+    stages = sweep.stored["stages"].rows("started", "seconds")
+    ends = chain((start + seconds for start, seconds in stages if start), models.values("started"))
+    return found | {"finished": max(filter(None, ends), default=None)}

@@ -6,8 +6,8 @@ const gearsMost = (model, column) => {
   const values = model.gears.map((gear) => gear[column]).filter((value) => value != null);
   return values.length ? most(values) : null;
 };
-const weakestResult = ({ gears }) =>
-  RESULTS.find((result) => gears.some((gear) => resultOf(gear) === result));
+const weakestVerdict = ({ gears }) =>
+  VERDICTS.find((verdict) => gears.some((gear) => gear.verification === verdict));
 
 function statusBadges(model) {
   return [
@@ -37,8 +37,8 @@ const MODEL_COLUMNS = [
   },
   {
     title: "Verification",
-    value: (model) => (model.result ? RESULTS.indexOf(model.result) : null),
-    show: (model) => model.result && badge(model.result),
+    value: (model) => (model.verdict ? VERDICTS.indexOf(model.verdict) : null),
+    show: (model) => model.verdict && badge(model.verdict),
   },
   { title: "Gears", value: (model) => model.gears.length, numeric: true, show: gearCount },
   numeric("Nodes", (model) => gearsMost(model, "nodes"), number),
@@ -57,16 +57,14 @@ function searchText(model) {
   const untyped = (text) => text?.replace(/: \w+\[/g, "[");
   const rows = [model, ...model.gears, ...model.backends];
   const kinds = [...model.changes.map(({ kind }) => kind), ...rows.map((row) => row.error_kind)];
-  return [
+  const texts = [
     ...[model.model, model.status, model.format],
     ...[model.regressed && "regression", model.known_failure && "known"],
     ...kinds.flatMap((kind) => (kind ? [kind, words(kind)] : [])),
     ...rows.flatMap((row) => [row.error, row.verification, row.backend]),
     ...model.gears.flatMap((gear) => [gear.inputs, untyped(gear.inputs)]),
-  ]
-    .filter(Boolean)
-    .join("\n")
-    .toLowerCase();
+  ];
+  return folded(texts.filter(Boolean).join("\n"));
 }
 
 // As the address spells it: `size` is ascending, and `-size` descending.
@@ -92,8 +90,10 @@ function modelTable(models, filters, { failures }) {
   // Under a filter of gears every model starts open, and `open` lists those that were closed.
   function rows(model) {
     const button = h("button", { class: "disclose" }, model.model);
+    const figures = [bytes(model.source_bytes), duration(model.seconds)].filter(Boolean);
+    const name = [button, h("small", { class: "narrow" }, figures.join(" · "))];
     const cells = MODEL_COLUMNS.map(({ show, numeric }) =>
-      h("td", { class: numeric && "numeric" }, show ? show(model) : button),
+      h("td", { class: numeric && "numeric" }, show ? show(model) : name),
     );
     const details = h("div", { class: "scroll" });
     const holder = h("tr", { class: "details" }, h("td", { colspan: cells.length }, details));
@@ -114,7 +114,7 @@ function modelTable(models, filters, { failures }) {
   }
 
   function selected() {
-    const terms = view.get("search").toLowerCase().split(/\s+/).filter(Boolean);
+    const terms = folded(view.get("search")).split(/\s+/).filter(Boolean);
     const named = view.get("model") ? [view.get("model")] : failures[view.get("cause")]?.models;
     const [names, { count } = {}] = [named && new Set(named), filter()];
     return models.filter(
@@ -169,6 +169,12 @@ function modelTable(models, filters, { failures }) {
   );
   view.watch(["search", "show", "cause", "model", "sort"], refresh);
   view.watch(["open"], () => openers.forEach((follow) => follow(view.getAll("open"))));
+
+  // A link may arrive in a tab that is open already.
+  addEventListener("hashchange", () => {
+    if (view.get("open")) refresh();
+    followLink();
+  });
 
   const worrying = filters.filter(({ total, tone }) => total && tone !== "good");
   const options = worrying.map(({ key, title, total }) => [key, title, total]);

@@ -13,7 +13,10 @@ function records(columns) {
 
 function readModels(data) {
   const models = new Map();
-  const add = (model) => models.set(model.model, { ...model, gears: [], backends: [], changes: [] });
+  const add = (model) => {
+    const folder = `${data.location}/models/${model.model}`;
+    models.set(model.model, { ...model, folder, gears: [], backends: [], changes: [], spans: [] });
+  };
   for (const part of data.parts)
     for (const model of records(part.models)) {
       const stages = Object.entries(part.stages).map(([stage, all]) => [stage, all[model.index]]);
@@ -26,8 +29,17 @@ function readModels(data) {
   for (const table of ["gears", "backends"])
     for (const row of data.parts.flatMap((part) => records(part[table])))
       models.get(row.model)[table].push(row);
+  for (const [name, worker, started, seconds] of data.parts.flatMap((part) => part.spans))
+    models.get(name).spans.push({ model: models.get(name), worker, started, seconds });
+  for (const [name, number, what] of data.parts.flatMap((part) => part.kept))
+    (models.get(name).gears[number].kept ??= new Set()).add(what);
   for (const model of models.values()) {
-    model.result = weakestResult(model);
+    // The tables have a compiler's log on its gear's row, but it belongs beside its error.
+    for (const row of model.backends.filter((row) => row.backend === "compile" && row.error)) {
+      row.log ??= model.gears[row.gear].log;
+      model.gears[row.gear].log = null;
+    }
+    model.verdict = weakestVerdict(model);
     model.regressed = model.changes.some((change) => change.regression);
   }
   return [...models.values()];
@@ -56,16 +68,13 @@ function splitTile(title, filters) {
 }
 
 function tiles({ totals, unlisted }, models, filters) {
-  const timed = models.filter((model) => model.started && model.seconds > 0);
-  const work = duration(totals.seconds);
+  const busy = duration(busySpans(models.flatMap((model) => model.spans)).length);
   return h(
     "div",
     { class: "tiles", id: "totals" },
     [...filters].map(([title, group]) => title && splitTile(title, group)),
     tile("Written", bytes(totals.output_bytes), `from ${bytes(totals.source_bytes)} of models`),
-    unlisted
-      ? tile("Time", work, "over all workers")
-      : tile("Time", duration(busySpans(timed).length), `${work} over all workers`),
+    tile("Time", duration(totals.seconds), `of work${unlisted ? "" : `, done in ${busy}`}`),
   );
 }
 
@@ -115,7 +124,7 @@ function changesSection({ name, libraries, changes, changed, regressed }) {
   );
 }
 
-function failureGroup({ kind, cause, example, reproduce, count, models, gears, known }, index) {
+function failureGroup({ kind, cause, ops, example, reproduce, count, models, gears, known }, index) {
   const counts = [
     counted(count, "model"),
     gears && counted(gears, "gear"),
@@ -126,7 +135,7 @@ function failureGroup({ kind, cause, example, reproduce, count, models, gears, k
     { class: "link", onclick: () => jump({ cause: `${index}` }) },
     `List ${models.length === count ? "all " : ""}${number(models.length)}`,
   );
-  const message = count > 1 ? cause : example;
+  const message = ops.length ? `at ${ops.join(", ")}, ${cause}` : count > 1 ? cause : example;
   return h(
     "details",
     { class: "failure" },
@@ -176,8 +185,11 @@ function about({ versions, settings }) {
 }
 
 function headline(data) {
-  const { models, finished } = data.totals;
-  const failed = sum(models.map(({ status, count }) => (status === "failed" ? count : 0)));
+  const { models, gears, finished } = data.totals;
+  const total = (rows, test) => sum(rows.filter(test).map((row) => row.count));
+  const failed = total(models, (model) => model.status === "failed");
+  const passed = total(gears, (gear) => gear.verification === "passed");
+  const unproved = total(gears, (gear) => gear.status === "ok" && gear.verification !== "passed");
   const regressed = data.baseline?.regressed;
   const when = { dateStyle: "medium", timeStyle: "short" };
   return [
@@ -187,7 +199,9 @@ function headline(data) {
       : data.baseline && !data.warnings.length && badge("no regressions", "good"),
     failed
       ? badge(`${counted(failed, "model")} failed`, "bad")
-      : data.complete && badge("every model is ok", "good"),
+      : data.complete && badge("every model is ok", unproved ? "plain" : "good"),
+    unproved > 0 &&
+      badge(passed ? `${counted(unproved, "gear")} not proved` : "no gear is proved", "warn"),
     finished > 0 && h("time", {}, new Date(1000 * finished).toLocaleString(undefined, when)),
   ];
 }
@@ -210,7 +224,7 @@ function main() {
     table,
     about(data),
   ]);
-  if (Object.keys(EVERY_MODEL).some(view.get)) table.scrollIntoView();
+  followLink();
 }
 
 main();

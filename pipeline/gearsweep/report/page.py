@@ -16,6 +16,7 @@ from gearsweep.changes.compare import compare
 from gearsweep.changes.incomplete import incomplete
 from gearsweep.changes.kinds import ChangeKind, Thresholds
 from gearsweep.common.batches import json_pieces
+from gearsweep.report import timing
 from gearsweep.report.listing import listed_models, totals
 from gearsweep.results.failures import FailureGroup, failure_groups
 from gearsweep.results.flat_rows import ports_text, rows
@@ -65,6 +66,7 @@ _GEAR_COLUMNS = (
     "narrow_weight_share",
     "narrow_flop_share",
     "kept_nodes",
+    "needs_float32",
 )
 _BACKEND_COLUMNS = (
     "model",
@@ -91,6 +93,7 @@ def write_report(
     missing = sum(change.kind == ChangeKind.MISSING for change in changes)
     data = {
         "name": _name(sweep),
+        "location": sweep.location,
         "complete": sweep.complete,
         "warnings": incomplete(sweep=sweep, baseline=baseline),
         "versions": sweep.versions,
@@ -132,6 +135,7 @@ def _part(sweep: Sweep) -> dict[str, Any]:
         | {side: ports_text(gears[side], typed=True).to_pylist() for side in _SIDES},
         "backends": _columns(sweep.backends, _BACKEND_COLUMNS),
         "stages": _seconds_by_stage(sweep, models["model"].to_pylist()),
+        **timing.spans_and_kept(sweep),
     }
 
 

@@ -42,6 +42,15 @@ function jump(selection) {
   table.scrollIntoView();
 }
 
+// Takes the reader and the keyboard to the model that the address opens, or else to the table.
+function followLink() {
+  const table = document.getElementById("models");
+  const name = view.getAll("open").at(-1);
+  const button = [...table.querySelectorAll(".disclose")].find((each) => each.textContent === name);
+  button?.focus({ preventScroll: true });
+  if (Object.keys(EVERY_MODEL).some(view.get)) (button?.closest("tr") ?? table).scrollIntoView();
+}
+
 const jumpTo = (name) => jump({ model: name, open: name });
 const modelLink = (name) =>
   h("button", { class: "link", title: name, onclick: () => jumpTo(name) }, name);

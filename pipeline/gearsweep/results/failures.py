@@ -17,7 +17,7 @@ _ADVISED_DIM = re.compile(r"--dim ([^=]+)=SIZE")
 # Tried in order at each place. What tells causes apart is kept: operators and element types.
 _PARTICULARS = re.compile(
     r"""
-      (?P<kept>\b(?:operator|op|op_type|type|domain|attribute|stage)[ :]+'[\w.:]+')
+      (?P<kept>\b(?:operator|op|op_?type|type|domain|attribute|stage)[ :]+['\[][\w.:]+['\]])
     | (?P<value>(?<=--dim\ )[^=]+=\w+)
     | (?P<name>(?<!\w)'[^'\n]*'(?!\w) | "[^"\n]*")
     | (?P<shape>(?:(?<![^\s(;])[^\s(;\[]+:)? \[[^\[\]]*\])
@@ -34,11 +34,13 @@ _LISTS = re.compile(r"('…' \[…\]|'…'|\b\w+\[…\]|\[…\]|--dim …|\bN\b)
 class FailureGroup:
     kind: str
     cause: str
-    """What holds for all: their one message, or else theirs without names and numbers."""
+    """What holds for all: their reason, their one message, or theirs without names and numbers."""
     example: str
     """The whole message of the first of `models`."""
     reproduce: str | None
     models: list[str] = field(default_factory=list)
+    ops: list[str] = field(default_factory=list)
+    """The operators to blame, where the reason does not name them."""
     gears: int = 0
     known: int = 0
     """How many of the models the config lists as known failures."""
@@ -75,24 +77,27 @@ class _Wording:
 
 def failure_groups(sweep: Sweep) -> list[FailureGroup]:
     """Return the causes, the commonest first. A model is in a group for each of its causes."""
-    groups: dict[tuple[str, str], FailureGroup] = {}
-    wordings: dict[tuple[str, str], _Wording] = defaultdict(_Wording)
-    for model, known, dims, is_gear, kind, error, reproduce in _failures(sweep):
-        cause = cause_of(error or "", model)
-        group = groups.setdefault((kind, cause), FailureGroup(kind, cause, error, reproduce))
-        wordings[kind, cause].add(error or "", dims or [], group.example)
+    groups: dict[tuple[str, ...], FailureGroup] = {}
+    wordings: dict[tuple[str, ...], _Wording] = defaultdict(_Wording)
+    for model, known, dims, is_gear, kind, stage, op, reason, error, reproduce in _failures(sweep):
+        # One overflow is like another, at whichever operator. Other reasons have it in their text.
+        key: tuple[str, ...] = kind, stage, (cause := reason or cause_of(error or "", model))
+        group = groups.setdefault(key, FailureGroup(kind, cause, error, reproduce))
+        if not reason:
+            wordings[key].add(error or "", dims or [], group.example)
+        group.ops += [op] if op and op not in group.ops else []
         group.gears += is_gear
         if group.models[-1:] != [model]:
             group.models.append(model)
             group.known += known
-    for key, group in groups.items():
-        group.cause = wordings[key].of(group)
+    for key, wording in wordings.items():
+        groups[key].cause = wording.of(groups[key])
     return sorted(groups.values(), key=lambda group: -len(group.models))
 
 
 def _failures(sweep: Sweep) -> Iterator[tuple[Any, ...]]:
     """Yield each failed gear, and each failed model that has none."""
-    failure = ("error_kind", "error", "reproduce")
+    failure = ("error_kind", "error_stage", "error_op", "error_reason", "error", "reproduce")
     statuses = sweep.stored["models"].rows("model", "status")
     for part in in_parts(sweep, (model for model, status in statuses if status == Status.FAILED)):
         failed_gears = defaultdict(list)

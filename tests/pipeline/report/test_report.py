@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import unicodedata
 
 import pytest
 from click.testing import CliRunner
@@ -12,8 +13,9 @@ from gearsweep.cli.commands import commands
 from gearsweep.report import listing
 from gearsweep.results import tables
 from gearsweep_workers.contract.rows import BackendRow, KeptNode, Padding, Port
+from support.narrow_cases import BREAKING
 from support.sweep_rows import AWKWARD_TEXT, backend, failure, gear, model, through, write_results
-from support.zoos import make_zoo
+from support.zoos import make_zoo, write
 
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
 
@@ -171,9 +173,10 @@ def focused(page):
 
 def mixed():
     doubtful = gear(2, verification="inconclusive", verification_reason="it is random")
+    wrong = failure("verify: y differs", "mismatch") | {"verification": "mismatch"}
     return [
         *zoo(),
-        model(gear(1), gear(2, **failure()), gear(4, **failure()), name="broken"),
+        model(gear(1), gear(2, **wrong), gear(4, **wrong), name="broken"),
         model(gear(1), doubtful, gear(4, verification="skipped"), name="doubtful"),
     ]
 
@@ -195,21 +198,26 @@ def test_the_address_holds_the_open_model_the_search_and_the_sort(report):
     assert page.get_by_role("searchbox").input_value() == ""
 
 
-def test_a_link_shows_its_model_however_far_down(report):
+@pytest.mark.parametrize("is_new_tab", [True, False])
+def test_a_link_shows_its_model_and_gives_it_the_keyboard(report, is_new_tab):
     page = report(zoo(300))
     page.goto(f"{page.url}#open=net250")
-    page.reload()
-    assert opened(page) == ["net250"]
+    if is_new_tab:
+        page.reload()
+    expect(page.locator(".disclose[aria-expanded=true]")).to_be_in_viewport()
+    expect(page.locator("table.gears")).to_be_in_viewport()
+    assert (opened(page), focused(page)) == (["net250"], "net250")
 
 
 def test_tiles_and_filters_list_the_gears_that_did_not_pass(report):
     page = report(mixed())
-    results = page.locator("table.gears td[data-title=Result]")
-    assert "8 passed · 1 inconclusive · 1 skipped · 2 failed" in page.text_content("#totals")
+    results = page.locator("table.gears td[data-title=Verification]")
+    assert "10 ok · 2 failed" in page.text_content("#totals")
+    assert "8 passed · 1 inconclusive · 1 skipped · 2 mismatch" in page.text_content("#totals")
     page.get_by_role("button", name="1 skipped").click()
     assert (listed(page), results.all_text_contents()) == (["doubtful"], ["skipped"])
     page.get_by_role("button", name="gears not passed 4").click()
-    assert results.all_text_contents() == ["unsupported"] * 2 + ["inconclusive", "skipped"]
+    assert results.all_text_contents() == ["mismatch"] * 2 + ["inconclusive", "skipped"]
     page.get_by_role("button", name="Show all").click()
     assert len(listed(page)) == 5
     assert "not verified" not in page.text_content("#main")
@@ -217,7 +225,7 @@ def test_tiles_and_filters_list_the_gears_that_did_not_pass(report):
 
 def test_a_model_with_a_failed_gear_does_not_show_as_passed(report):
     badges = report(mixed()).locator("tr.model").first.locator(".badge")
-    assert badges.all_text_contents() == ["unsupported", "failed"]
+    assert badges.all_text_contents() == ["mismatch", "mismatch"]
 
 
 def test_regressions_are_counted_by_model_and_name_their_gears(report):
@@ -348,3 +356,137 @@ def test_a_page_that_cannot_list_every_model_says_so_and_keeps_the_worst(report,
 def test_a_page_lists_fewer_models_if_they_have_many_gears(report, monkeypatch):
     monkeypatch.setattr(listing, "_MOST_GEARS", 5)
     assert listed(report(zoo())) == ["net0", "net1"]
+
+
+@pytest.fixture
+def swept(report, tmp_path, in_process):
+    """Sweep for real, into the folder whose report is open."""
+    page = report([])
+    shutil.rmtree(tmp_path / "new")
+
+    def sweep(source, **options):
+        done = gearsweep.run(source, out=tmp_path / "new", **options)
+        page.reload()
+        return page, done
+
+    return sweep
+
+
+def test_a_gear_that_a_compiler_refuses_has_still_passed(report):
+    page = report([model(through(backend(error="compile: no", error_kind="compiler")))])
+    assert page.locator("tr.model .badge").all_text_contents() == ["compiler", "passed"]
+    assert page.text_content(".tile:has-text('Verification') small") == "1 passed"
+    assert page.get_by_role("button", name="gears not passed").count() == 0
+    page.click("tr.model")
+    assert page.locator("table.gears .badge").all_text_contents() == [
+        "compiler",
+        "passed",
+        "compiler",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "said"),
+    [
+        (["skipped"], {"every model is ok": "plain", "no gear is proved": "warn"}),
+        (["passed", "inconclusive"], {"every model is ok": "plain", "1 gear not proved": "warn"}),
+        (["passed"], {"every model is ok": "good"}),
+    ],
+)
+def test_the_headline_is_green_only_if_every_gear_is_proved(report, verdicts, said):
+    page = report([model(*(gear(1, verification=each) for each in verdicts))])
+    badges = page.locator("#header .badge").all()
+    assert {b.text_content(): b.get_attribute("class").split()[1] for b in badges} == said
+
+
+def test_times_agree_after_a_run_that_only_adds_a_back_end(swept, tmp_path):
+    zoo, options = make_zoo(tmp_path / "zoo", "a.onnx"), {"dim": {"batch": [1, 2]}}
+    _, first = swept(zoo, **options)
+    page, second = swept(zoo, compile={"command": ["sleep", "0.1"]}, **options)
+    [before], [after] = (each.models["seconds"].to_pylist() for each in (first, second))
+    assert after == pytest.approx(sum(second.stages["seconds"].to_pylist()))
+    assert after > before + 0.2
+    assert page.text_content("tr.model td:last-child") == page.text_content(
+        ".tile:last-child strong"
+    )
+    page.click("tr.model")
+    assert page.text_content(".details .note") == "kept from an earlier run: its verdict"
+
+
+def test_overflows_are_one_cause_with_a_cure_to_copy(swept, tmp_path):
+    for name, case in BREAKING.items():
+        for copy in "ab":
+            write(tmp_path / f"zoo/{name}-{copy}.onnx", case.model.SerializeToString())
+    for number in range(2):
+        write(tmp_path / f"zoo/cut{number}.onnx", case.model.SerializeToString()[:99])
+    gears = [{"x": [4, 64]}]
+    page, sweep = swept(tmp_path / "zoo", gears=gears, precision_mode="force_fp16")
+    reasons = sweep.models["error_reason"].drop_null().to_pylist()
+    overflows = sum("overflows" in reason for reason in reasons)
+    assert overflows > 2
+    [group] = page.locator(".failure:has-text('float16 overflows: use --precision fp16')").all()
+    assert group.locator(".value").text_content().startswith(f"{overflows} models")
+    assert "2 models" in page.locator(".failure").last.text_content()
+
+    name = max(sweep.gears.to_pylist(), key=lambda row: len(row["needs_float32"]))["model"]
+    page.get_by_role("searchbox").fill(name)
+    page.click("tr.model")
+    cure = page.locator(".details .command").last
+    file = tmp_path / "new/models" / name / "needs_float32.txt"
+    assert str(file) in page.text_content(".details")
+    assert cure.locator("code").text_content() + "\n" == file.read_text()
+    assert cure.get_by_role("button", name="Copy").is_visible()
+    cured = gearsweep.convert(
+        tmp_path / "zoo" / name, tmp_path / "cured", gears=gears, keep_dtype=file
+    )
+    assert cured.gears["verification"].to_pylist() == ["passed"]
+
+
+def test_a_long_log_shows_its_cause_also_under_the_filter_for_failed_compiles(swept, tmp_path):
+    script = r"seq 5000; printf '\033[31mE19010: no parser for Erf\033[0m\n'; seq 5000; exit 1"
+    page, _ = swept(make_zoo(tmp_path / "zoo", "a.onnx"), compile={"command": ["sh", "-c", script]})
+    page.locator(".tile:has-text('Back end')").get_by_role("button", name="1 failed").click()
+    assert page.text_content(".log mark") == "E19010: no parser for Erf\n"
+    expect(page.locator(".log mark")).to_be_in_viewport()
+    assert "cut: the whole log is compiled/gear0.log" in page.text_content(".log")
+    assert "[31m" not in page.text_content(".log")
+
+
+def test_a_phone_shows_size_and_time(report):
+    page = report([model(gear(1))])
+    assert not page.is_visible("text=1 kB · 500 ms")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.is_visible("text=1 kB · 500 ms")
+
+
+@pytest.mark.parametrize("typed", ["cafe", "CAFÉ", unicodedata.normalize("NFD", "café")])
+def test_search_passes_over_accents(report, typed):
+    names = [unicodedata.normalize(form, f"{form} café") for form in ("NFC", "NFD")]
+    page = report([*zoo(), *(model(gear(1), name=name) for name in names)])
+    page.get_by_role("searchbox").fill(typed)
+    assert listed(page) == names
+
+
+CONTRAST = """badge => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (canvas.fillStyle of colours) canvas.fillRect(0, 0, 1, 1);
+    const linear = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+      .map((x) => (x <= 0.04045 ? x / 12.92 : ((x + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+  };
+  const behind = [];
+  for (let at = badge; at; at = at.parentElement)
+    behind.unshift(getComputedStyle(at).backgroundColor);
+  const ratio = luminance(behind) / luminance([getComputedStyle(badge).color]);
+  return Math.max(ratio, 1 / ratio);
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_badges_have_the_contrast_that_small_text_needs(report, scheme):
+    page = report(mixed(), baseline=mixed())
+    page.emulate_media(color_scheme=scheme)
+    badges = page.locator(".badge").all()
+    assert len({each.get_attribute("class") for each in badges}) == 4
+    assert min(each.evaluate(CONTRAST) for each in badges) >= 4.5

@@ -30,6 +30,7 @@ def test_names_and_numbers_do_not_part_a_cause(first, second):
         ("Foo 'a' has no rule", "Bar 'a' has no rule"),
         ("Conv2D 'a' has no rule", "Conv3D 'a' has no rule"),
         ("operator 'Foo' is unknown", "operator 'Bar' is unknown"),
+        ("Op [a, optype [ai.onnx::11::Foo]]", "Op [a, optype [ai.onnx::11::Bar]]"),
         ("no kernel for float16", "no kernel for float64"),
     ],
 )
@@ -67,9 +68,8 @@ def open_dims(name, needed, others=()):
 def test_a_groups_advice_names_the_dims_of_all_its_models(tmp_path, capsys):
     results = [open_dims("a", ["s11"]), open_dims("b", ["h", "w"]), open_dims("c", ["w"])]
     Progress(is_shown=True).summarise(write_results(tmp_path, results), 0)
-    group, example = (line for line in capsys.readouterr().out.splitlines() if "--dim" in line)
+    [group] = (line for line in capsys.readouterr().out.splitlines() if "--dim" in line)
     assert group.endswith("input '…' is open: add --dim s11=SIZE --dim h=SIZE --dim w=SIZE")
-    assert example == "    in a.onnx: plan: input 'a' is open: add --dim s11=SIZE"
 
 
 def test_a_group_is_not_advised_a_name_that_one_model_has_set_otherwise(tmp_path):

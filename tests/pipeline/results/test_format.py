@@ -68,7 +68,7 @@ def test_a_released_sweep_is_still_understood(folder, zoo, out, tmp_path):
         "verification": Verdict,
     }.items():
         assert set(old.gears[column].drop_null().to_pylist()) <= set(words)
-    assert old.backends.schema.names == gearsweep.load(out).backends.schema.names
+    assert {*old.backends.schema.names} == {*gearsweep.load(out).backends.schema.names}
     assert len(gearsweep.diff(old, old)) == 0
     assert set(gearsweep.diff(old, out)["kind"].to_pylist()) == {"missing", "added"}
     copy = shutil.copytree(folder, tmp_path / "copy")
