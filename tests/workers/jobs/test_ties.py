@@ -78,3 +78,38 @@ def test_a_label_may_tip_only_to_a_class_that_ties(judge, op):
         got["y"][1, 2] = [7, 3, 9, 4, 1][(sign * x)[1, :, 2].argmin()]
         assert verdict(got) == "mismatch"
     assert len(seen) > 1
+
+
+def test_rows_may_swap_while_another_rows_label_tips(judge):
+    model = parse("""g (float[4, 2] x) => (int64[3] i, int64[3] label)
+        <int64[1] k = {3}, int64[1] classes = {1}> {
+        best = ReduceMax<keepdims = 0>(x, classes)
+        top, i = TopK(best, k)
+        picked = Gather(x, i)
+        label = ArgMax<axis = 1, keepdims = 0>(picked)
+    }""")
+    verdict = judge(model, [[1, 0.999], [0.1, 0.8], [0.799, 0.2], [0, 0.1]])
+    cases = {(0, 1, 0): "mismatch", (0, 0, 1): "passed", (1, 0, 1): "passed", (1, 1, 1): "mismatch"}
+    for labels, wanted in cases.items():
+        assert verdict({"i": np.array([0, 2, 1]), "label": np.array(labels)}) == wanted
+
+
+def test_ties_are_found_in_a_transposed_port(judge):
+    model = parse(
+        """g (float[1, 3, 2, 4] x) => (float[1, 2, 2, 4] y)
+        <float[3, 3, 1, 1] w = {1, 0, 0, 0, 1, 0, 0, 0, 1}, int64[1] k = {2},
+         float[2, 2, 1, 1] same = {1, 0, 0, 1}> {
+        scores = Conv(x, w)
+        top, i = TopK<axis = 1>(scores, k)
+        f = Cast<to = 1>(i)
+        y = Conv(f, same)
+    }""",
+        18,
+    )
+    x = np.float32([3, 2, 1]).reshape(1, 3, 1, 1) * np.ones((2, 4), "f")
+    x[0, 1, 1, 2] = 2.999
+    verdict = judge(model, x, layout="NHWC", io_layout="NHWC")
+    for place, wanted in {(1, 2): "passed", (0, 3): "mismatch"}.items():
+        y = np.tile(np.float32([0, 1]), (1, 2, 4, 1))
+        y[(0, *place)] = 1, 0
+        assert verdict({"y": y}) == wanted

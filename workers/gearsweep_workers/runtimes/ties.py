@@ -15,6 +15,7 @@ class Ranking(NamedTuple):
     A list has k places to fill, and candidates for them, of which the source picked the first k.
     """
 
+    k: int
     scores: Array
     """[list, candidate], rising from the best. NaN for a candidate that is too far behind."""
     margins: Array
@@ -29,13 +30,15 @@ class Ranking(NamedTuple):
 def with_ties_as_in(got: Outputs, want: Outputs, rankings: Iterable[Ranking]) -> Outputs:
     """Return what the source would give if its ties had fallen as they did in `got`."""
     want = dict(want)
-    for ranking in rankings:
+    for ranking in sorted(rankings, key=lambda each: each.k):  # Labels, then rows.
         if all(n in got and _form(got[n]) == _form(want[n]) for n in ranking.rows):
             picks = _picks(ranking, {n: got[n].take(at) for n, at in ranking.places.items()})
+            # A row that stays in its place keeps a label that has tipped.
+            stays = (picks == np.arange(ranking.k)) & (ranking.is_sorted and ranking.k > 1)
             for name, rows in ranking.rows.items():
+                picked = np.take_along_axis(rows, picks[..., None], 1).astype(want[name].dtype)
                 want[name] = want[name].copy()
-                picked = np.take_along_axis(rows, picks[..., None], 1)
-                want[name].put(ranking.places[name], picked.astype(want[name].dtype))
+                want[name].put(ranking.places[name][~stays], picked[~stays])
     return want
 
 
@@ -46,7 +49,7 @@ def _form(array: Array) -> object:
 def _picks(ranking: Ranking, got: Outputs) -> Array:
     """Give each place the most alike of the candidates that tie for it, and none of them twice."""
     scores, margins = ranking.scores, ranking.margins
-    lists, count, _ = next(iter(got.values())).shape
+    lists, count = len(scores), ranking.k
     scales = {name: _scales(rows) for name, rows in ranking.rows.items()}
     picks, is_free = np.zeros((lists, count), int), ~np.isnan(scores)
     is_fair = np.ones(lists, bool)

@@ -25,6 +25,8 @@ from gearsweep_workers.verify.feeds import Feeds
 from gearsweep_workers.verify.graph_file import GraphFile
 
 _DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
+_MOST_IN_A_ROW = 2
+"""A detector picks its boxes, and then a label for each."""
 _RUNNERS_UP = 16
 """How many candidates past the last place are tried, at least."""
 _MASK = 1e4
@@ -32,16 +34,16 @@ _MASK = 1e4
 
 
 def ranked_outputs(model: Model) -> dict[Node, list[str]]:
-    """Return each node that ranks scores, with the outputs for which it is the last to do so."""
-    nodes, last = model.graph.nodes, dict[str, int]()
+    """Return each node that ranks scores, with the outputs for which it is among the last to."""
+    nodes, last = model.graph.nodes, dict[str, list[int]]()
     for at, node in enumerate(nodes):
-        before = max((last.get(name, -1) for name in node.reads()), default=-1)
-        own = at if node.qualified_op in _DEFAULT_AXES else before
-        last |= dict.fromkeys(filter(None, node.outputs), own)
+        places = {place for name in node.reads() for place in last.get(name, ())}
+        places |= {at} if node.qualified_op in _DEFAULT_AXES else set()
+        last |= dict.fromkeys(filter(None, node.outputs), sorted(places)[-_MOST_IN_A_ROW:])
     found: dict[Node, list[str]] = {}
     for name in model.graph.outputs:
-        if last.get(name, -1) >= 0 and not model.type(name).composite:
-            found.setdefault(nodes[last[name]], []).append(name)
+        for at in () if model.type(name).composite else last.get(name, ()):
+            found.setdefault(nodes[at], []).append(name)
     return found
 
 
@@ -85,7 +87,7 @@ def find_ranking(
                     rows[name] = np.concatenate([in_rows(run[name]) for run in runs], 1)
                     break
     is_sorted = bool(node.attrs.get("sorted", 1))
-    return Ranking(np.hstack(candidates), margins, is_sorted, places, rows) if rows else None
+    return Ranking(count, np.hstack(candidates), margins, is_sorted, places, rows) if rows else None
 
 
 class _Picker:
