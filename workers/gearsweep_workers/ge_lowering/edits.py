@@ -7,10 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import OpRecord, graph_record, op_record, with_record
+from gearsweep_workers.ge.records import (
+    OpRecord,
+    graph_record,
+    op_record,
+    parent_inputs,
+    parent_outputs,
+    with_record,
+)
+from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.table import OPERATORS, recovered
 from gearsweep_workers.ir.edits import defined_names
 from gearsweep_workers.ir.graph import EMPTY, GE_DOMAIN, Graph, Model, Names, Node
+from gearsweep_workers.ops.ports import Slot, Tie
 from gearsweep_workers.ops.signatures import Arity, Formal
 
 
@@ -80,3 +89,21 @@ def with_ports_mapped(graph: Graph, rewrite: Callable[[Descriptor], Descriptor])
     sources = {name: mapped(node) for name, node in record.sources.items()}
     record = replace(record, sources=sources, sink=record.sink and mapped(record.sink))
     return replace(graph, nodes=list(map(mapped, graph.nodes)), origin=record)
+
+
+def ge_ties(node: Node) -> list[Tie]:
+    """Return GE's reference sets. In a While, a value's start and its result are one set."""
+    layout = OPERATORS[node.op].layout if node.op in OPERATORS else None
+    is_loop = layout is LayoutFamily.LOOP and len(node.inputs) == len(node.outputs)
+    if not is_loop and layout is not LayoutFamily.CALL:
+        return []
+    inputs = {at: [Slot(node, "inputs", at)] for at in range(len(node.inputs))}
+    outputs = inputs if is_loop else {at: [] for at in range(len(node.outputs))}
+    for at, tied in outputs.items():
+        tied.append(Slot(node, "outputs", at))
+    for slot, graph in node.graphs.items():
+        for at, index in enumerate(parent_inputs(node, graph)):
+            inputs.get(index, []).append(Slot(graph, "inputs", at))
+        for at, index in enumerate(parent_outputs(graph) if slot != "cond" else ()):
+            outputs.get(index, []).append(Slot(graph, "outputs", at))
+    return [Tie(tied) for tied in (*inputs.values(), *(() if is_loop else outputs.values()))]

@@ -62,8 +62,8 @@ class Rewrite(Enum):
     AS_RESHAPE = auto()
 
 
-Resize = Callable[[GeNodeView, Growth], Mapping[str, Sequence[int]] | Rewrite]
-"""Returns the new values of the inputs, or of a `D` form's attributes, that hold the batch size."""
+NewSizes = Callable[[GeNodeView, Growth], Mapping[str, Sequence[int]] | Rewrite]
+"""Returns the new values of the inputs, or of a `D` form's attributes, that hold sizes."""
 
 
 class NamedBy(Enum):
@@ -73,7 +73,7 @@ class NamedBy(Enum):
     ATTRIBUTE = auto()
 
 
-Trait = LayoutFamily | NamedBy | Resize | None
+Trait = LayoutFamily | NamedBy | NewSizes | None
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class GeOperator:
     """As in `x filter bias? -> y`, where `?` is optional and `*` is dynamic."""
     meaning: Meaning
     attrs: Mapping[str, Attribute]
-    resize: Resize | None = None
+    resize: NewSizes | None = None
     axes_named_by: NamedBy | None = None
     layout: LayoutFamily | None = None
 

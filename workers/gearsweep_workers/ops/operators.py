@@ -83,6 +83,10 @@ def is_random(node: Node) -> bool:
     return not node.domain and (node.op in RANDOM or (node.op == "Dropout" and bool(node.input(2))))
 
 
+def is_dilated(node: Node) -> bool:
+    return any(gap > 1 for gap in node.attrs.get("dilations", ()))
+
+
 class NotConstant(Exception):
     """An operator's argument is only known at run time."""
 

@@ -83,7 +83,7 @@ def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *inputs, **_: function(*inputs)
 
 
-MOVES: dict[str, Callable[..., Array]] = table(
+MOVE_KERNELS: dict[str, Callable[..., Array]] = table(
     ("Concat", lambda *inputs, axis, **_: np.concatenate(inputs, axis)),
     ("Expand", lambda data, shape, out: np.broadcast_to(data, out.dims)),
     ("Gather", lambda data, indices, out, axis=0: data.take(indices, axis)),
@@ -92,7 +92,7 @@ MOVES: dict[str, Callable[..., Array]] = table(
     ("Transpose", lambda data, out, perm=None: data.transpose(perm)),
     (RESHAPES, lambda data, *_, out, **__: data.reshape(out.dims)),
 )
-ELEMENTWISE: dict[str, Callable[..., Array]] = {
+ELEMENTWISE_KERNELS: dict[str, Callable[..., Array]] = {
     "Add": _plain(np.add),
     "And": _plain(np.logical_and),
     "Cast": lambda data, **_: data,  # Every result is converted to its inferred type.
@@ -116,8 +116,8 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Where": _plain(np.where),
 }
 KERNELS: dict[str, Callable[..., Array]] = table(
-    MOVES,
-    ELEMENTWISE,
+    MOVE_KERNELS,
+    ELEMENTWISE_KERNELS,
     ("ConstantOfShape", _constant_of_shape),
     ("Range", _range),
     ("ReduceProd", _reduce_prod),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.edits import recast
 from gearsweep_workers.ir.graph import Node
-from gearsweep_workers.specialise.kernels import MOVES
+from gearsweep_workers.ops.operators import MOVES
 
 if TYPE_CHECKING:
     from gearsweep_workers.specialise.specialiser import Specialiser
@@ -67,7 +67,7 @@ def _biased(specialiser: Specialiser, nodes: list[Node], masks: dict[Node, str])
                 found.add(carried[varying[0]])
         elif node in masks and varying[0] in shifted:
             carried[node.outputs[0]] = node
-        elif node.op in MOVES:
+        elif node.op in MOVES or node.op == "Concat":
             if varying[0] in shifted:
                 shifted.add(node.outputs[0])
             if varying[0] in carried:

@@ -16,7 +16,7 @@ from gearsweep_workers.ir.dtypes import Dim, DType, Shape, Type
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array, Tensor, numpy_type
 from gearsweep_workers.specialise.folding import run_kernel
-from gearsweep_workers.specialise.kernels import ELEMENTWISE, MOVES, NATIVE_TYPES
+from gearsweep_workers.specialise.kernels import ELEMENTWISE_KERNELS, MOVE_KERNELS, NATIVE_TYPES
 from gearsweep_workers.specialise.typed_node import type_of
 
 _MAX_ELEMENTS = 64
@@ -55,9 +55,9 @@ def propagate(node: Node, inputs: Sequence[Partial | None], output: Type) -> Par
     """Return what is known of the output, given each input that the node has."""
     given = [value for value in inputs if value]
     values = [value.values if value else None for value in inputs]
-    if node.op in ELEMENTWISE:
+    if node.op in ELEMENTWISE_KERNELS:
         known = np.logical_and.reduce([np.broadcast_to(each.known, output.dims) for each in given])
-    elif node.op in MOVES:
+    elif node.op in MOVE_KERNELS:
         moved = len(given) if node.op == "Concat" else 1
         if not all(argument.known.all() for argument in given[moved:]):
             return None

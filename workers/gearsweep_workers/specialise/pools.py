@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import DType, Shape
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.operators import is_dilated
 from gearsweep_workers.specialise.kernels import NO_END
 
 if TYPE_CHECKING:
     from gearsweep_workers.specialise.specialiser import Specialiser
-
-
-def is_dilated(node: Node) -> bool:
-    return any(gap > 1 for gap in node.attrs.get("dilations", ()))
 
 
 def explicit_pool(specialiser: Specialiser, node: Node) -> Node | None:

@@ -10,7 +10,8 @@ from itertools import cycle
 
 from gearsweep_workers.ir.dtypes import Type, shape_text
 from gearsweep_workers.ops import einsum
-from gearsweep_workers.ops.operators import POOLS, RECURRENT
+from gearsweep_workers.ops.axes import recurrent_labels
+from gearsweep_workers.ops.operators import CONVOLUTIONS, POOLS, QUANTISERS, RECURRENT
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.specialise.typed_node import TypedNode
 
@@ -34,7 +35,7 @@ def _window(typed: TypedNode, output: Type) -> Iterator[str]:
 
 
 def _conv(typed: TypedNode, output: Type) -> Iterator[str]:
-    data, weight = typed.type(0).dims, typed.type(3 if typed.node.op == "QLinearConv" else 1).dims
+    data, weight = typed.type(0).dims, typed.type(CONVOLUTIONS[typed.node.op]).dims
     attrs, transposed = typed.node.attrs, typed.node.op == "ConvTranspose"
     channels = weight[0] if transposed else weight[1] * attrs.get("group", 1)
     if data[1] != channels:
@@ -122,10 +123,10 @@ def _recurrent(typed: TypedNode, output: Type) -> Iterator[str]:
     data, weight = typed.type(0).dims, typed.type(1).dims
     if data[2] != weight[2]:
         yield f"the weights are for {weight[2]} features, not {data[2]}"
-    axis = 0 if typed.node.attrs.get("layout") else 1
-    for index, batch_axis in ((4, 0), (5, axis), (6, axis)):
-        if typed.node.input(index) and typed.type(index).dims[batch_axis] != data[axis]:
-            yield f"input {index} is for a batch of {typed.type(index).dims[batch_axis]}"
+    axes = {at: labels.index("batch") for at, labels in recurrent_labels(typed.node).inputs.items()}
+    for index, axis in axes.items():
+        if typed.node.input(index) and typed.type(index).dims[axis] != data[axes[0]]:
+            yield f"input {index} is for a batch of {typed.type(index).dims[axis]}"
 
 
 def _einsum(typed: TypedNode, output: Type) -> Iterator[str]:
@@ -155,9 +156,9 @@ CHECKS: dict[str, Check] = table(
     ("Reshape", _reshape),
     ("ScatterND", _scatter_nd),
     ("BatchNormalization InstanceNormalization", _per_channel),
-    ("Conv ConvInteger ConvTranspose QLinearConv", _conv),
+    (CONVOLUTIONS, _conv),
     ("DepthToSpace SpaceToDepth", _blocks),
-    ("DequantizeLinear QuantizeLinear", _scale_per_axis),
+    (QUANTISERS, _scale_per_axis),
     ("Gather GatherElements Scatter ScatterElements", _gather),
     ("LayerNormalization RMSNormalization", _parameters_broadcast),
     (POOLS, _window),

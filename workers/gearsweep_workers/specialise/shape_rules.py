@@ -8,11 +8,10 @@ import numpy as np
 
 from gearsweep_workers.ir.dtypes import Dim, DType, Type
 from gearsweep_workers.ops.axes import described_in_full
-from gearsweep_workers.ops.operators import POOLS, RETIRED_UNARY
+from gearsweep_workers.ops.operators import POOLS, RETIRED_UNARY, is_dilated
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.specialise import ml_shapes, runtime_shapes
 from gearsweep_workers.specialise.kernels import slice_along
-from gearsweep_workers.specialise.pools import is_dilated
 from gearsweep_workers.specialise.typed_node import ShapeRule, TypedNode, same_as_input
 
 

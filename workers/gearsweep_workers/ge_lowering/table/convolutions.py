@@ -11,7 +11,7 @@ from gearsweep_workers.ge_lowering.operator_row import (
     Growth,
     Meaning,
     NamedBy,
-    Resize,
+    NewSizes,
     required,
     row,
 )
@@ -131,7 +131,12 @@ def _resize_input_size(view: GeNodeView, growth: Growth) -> Mapping[str, Sequenc
 
 
 def _family(
-    name: str, ports: str, meaning: Meaning, axes: str, resize: Resize | None = None, **more: object
+    name: str,
+    ports: str,
+    meaning: Meaning,
+    axes: str,
+    resize: NewSizes | None = None,
+    **more: object,
 ) -> GeOperator:
     window = {
         "strides": required(list[int]),

@@ -11,7 +11,7 @@ from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.node_view import GeNodeView
 from gearsweep_workers.ge_lowering.operator_row import (
     Growth,
-    Resize,
+    NewSizes,
     Rewrite,
     if_given,
     required,
@@ -79,7 +79,7 @@ def _resize_reshape(view: GeNodeView, growth: Growth) -> Mapping[str, Sequence[i
     return {"shape": growth.outputs[0]} if is_whole else Rewrite.AS_RESHAPE
 
 
-def _holds_the_result(name: str) -> Resize:
+def _holds_the_result(name: str) -> NewSizes:
     return lambda view, growth: {name: growth.outputs[0]}
 
 

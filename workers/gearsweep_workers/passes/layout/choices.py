@@ -156,7 +156,7 @@ class LayoutChoices:
         """
         network = self.network
         ties = (op.tie for op in network.operators if op.tie and not op.is_fixed)
-        dirty = {place.value for tie in ties for place in tie.places if place.defines}
+        dirty = {place.value for tie in ties for place in tie.slots if place.is_written}
         for operator in network.operators:
             if not operator.node or operator.tie:
                 continue

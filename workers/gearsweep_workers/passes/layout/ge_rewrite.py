@@ -25,12 +25,12 @@ from gearsweep_workers.ge.records import (
 from gearsweep_workers.ge_lowering.edits import changed
 from gearsweep_workers.ge_lowering.storage import axis_names, is_converted
 from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Model, Names, Node
+from gearsweep_workers.ops.ports import Slot, input_slots, output_slots, slots
 from gearsweep_workers.packing.execute import packed
 from gearsweep_workers.packing.names import ND, PLAIN, named_layout
 from gearsweep_workers.packing.recipes import Layout, arranged, as_is, storage_shape
 from gearsweep_workers.passes.layout.choices import LayoutChoices
 from gearsweep_workers.passes.layout.conversions import REASON
-from gearsweep_workers.passes.layout.network import PortSlot, places
 from gearsweep_workers.passes.layout.origins import Origins
 from gearsweep_workers.passes.layout.reasons import conversion_reason
 from gearsweep_workers.passes.layout.target import Target
@@ -102,20 +102,20 @@ class _Rewriter:
         graph = self._graph(self._source.graph)
         return replace(self._source, graph=graph, types=self._types, constants=self._constants)
 
-    def _layout(self, place: PortSlot) -> Layout:
+    def _layout(self, place: Slot) -> Layout:
         return self._layouts.get(place) or as_is(len(self._network.shape(place.value)))
 
     def _graph(self, graph: Graph, owner: Node | None = None) -> Graph:
         record = graph_record(graph)
         nodes: list[Node] = []
-        for place in places(graph)[: len(graph.inputs)]:
+        for place in input_slots(graph):
             self._describe_data(place, parent_inputs(owner, graph)[place.at] if owner else None)
             nodes += self._conversions(place)
         for node in graph.nodes:
             nodes.append(self._node(node))
-            for place in places(node)[len(node.inputs) :]:
+            for place in output_slots(node):
                 nodes += self._conversions(place)
-        ends = places(graph)[len(graph.inputs) :]
+        ends = output_slots(graph)
         ports = tuple(map(self._described, output_ports(graph), ends))
         outputs = tuple(map(self._read, ends, ports))
         sink = record.sink
@@ -140,7 +140,7 @@ class _Rewriter:
     def _is_packed(self, name: str) -> bool:
         return name in self._constants and name not in self._source.constants
 
-    def _describe_data(self, place: PortSlot, parent_index: int | None) -> None:
+    def _describe_data(self, place: Slot, parent_index: int | None) -> None:
         name = place.value
         if name not in self._sources:
             self._sources[name] = self._new_data(place, parent_index)
@@ -151,7 +151,7 @@ class _Rewriter:
         )
         self._sources[name] = changed(self._sources[name], inputs=inputs, outputs=outputs)
 
-    def _new_data(self, place: PortSlot, parent_index: int | None) -> Node:
+    def _new_data(self, place: Slot, parent_index: int | None) -> Node:
         name, port = place.value, Descriptor.of(self._source.type(place.value))
         attrs = {"index": place.at} | ({} if parent_index is None else {PARENT_INDEX: parent_index})
         return data_op(name, name, port, attrs)
@@ -160,7 +160,7 @@ class _Rewriter:
         record, reads = op_record(node), len(node.inputs)
         stated = self._network.dialect.stated_formats(node, self._source)
         stored = (*_filled(record.inputs, reads), *_filled(record.outputs, len(node.outputs)))
-        ends = places(node)
+        ends = slots(node)
         ports = [
             self._described(port, place, stated.get(at)) if place.value else port
             for at, (port, place) in enumerate(zip(stored, ends, strict=True))
@@ -170,15 +170,13 @@ class _Rewriter:
         node = node.replace(inputs, graphs=graphs)
         return changed(node, inputs=tuple(ports[:reads]), outputs=tuple(ports[reads:]))
 
-    def _described(
-        self, port: Descriptor, place: PortSlot, stated: str | None = None
-    ) -> Descriptor:
+    def _described(self, port: Descriptor, place: Slot, stated: str | None = None) -> Descriptor:
         layout, inferred = self._layout(place), self._inferred_origin(place)
         is_as_it_was = layout == as_is(len(layout.order))
         origin = stated or (axis_names(port) if is_as_it_was else None) or inferred
         return self._in_layout(port, place.value, layout, origin)
 
-    def _inferred_origin(self, place: PortSlot) -> str:
+    def _inferred_origin(self, place: Slot) -> str:
         name, node = place.value, place.holder
         is_operand = isinstance(node, Node) and node.op in self._network.dialect.rules
         if name in self._source.constants and is_operand and node.outputs:
@@ -212,7 +210,7 @@ class _Rewriter:
             shape_range=ranges,
         )
 
-    def _read(self, place: PortSlot, port: Descriptor) -> str:
+    def _read(self, place: Slot, port: Descriptor) -> str:
         """Return the name that a value has in the layout of a port that reads it."""
         name, layout = place.value, self._layout(place)
         if name not in self._source.constants:
@@ -237,7 +235,7 @@ class _Rewriter:
         self._sources[result] = Node("Const", (), (result,), {}, op_name, GE_DOMAIN, origin=record)
         return result
 
-    def _conversions(self, place: PortSlot) -> list[Node]:
+    def _conversions(self, place: Slot) -> list[Node]:
         """Return a value's TransData. As in GE, each goes to or from its origin format."""
         value = place.value
         ports = self._network.layouts(value) if value else {}

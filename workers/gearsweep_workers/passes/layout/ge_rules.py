@@ -6,7 +6,8 @@ Their attributes speak of origin axes whatever the storage format, so no rule re
 from collections.abc import Sequence
 from functools import partial
 
-from gearsweep_workers.ge.records import op_record, parent_inputs, parent_outputs
+from gearsweep_workers.ge.records import op_record
+from gearsweep_workers.ge_lowering.edits import ge_ties
 from gearsweep_workers.ge_lowering.layout_family import LayoutFamily
 from gearsweep_workers.ge_lowering.storage import axis_names
 from gearsweep_workers.ge_lowering.table import (
@@ -19,7 +20,7 @@ from gearsweep_workers.ir.graph import GE_DOMAIN, Model, Node
 from gearsweep_workers.packing.recipes import Dims
 from gearsweep_workers.passes.layout import families
 from gearsweep_workers.passes.layout.families import NodeFacts, Unknown, along
-from gearsweep_workers.passes.layout.network import Dialect, Network, PortSlot, Tie
+from gearsweep_workers.passes.layout.network import Dialect, Network
 from gearsweep_workers.passes.layout.rules import UNCHANGED, Aligned, PadValues
 from gearsweep_workers.passes.layout.target import GE_ROLES
 
@@ -108,24 +109,6 @@ def _permutation(node: Node, model: Model) -> Dims | None:
         return None
 
 
-def _ties(node: Node, _: Model) -> list[Tie]:
-    """Return GE's reference sets. In a While, a value's start and its result are one set."""
-    layout = OPERATORS[node.op].layout if node.op in OPERATORS else None
-    is_loop = layout is LayoutFamily.LOOP and len(node.inputs) == len(node.outputs)
-    if not is_loop and layout is not LayoutFamily.CALL:
-        return []
-    inputs = {at: [PortSlot(node, "inputs", at)] for at in range(len(node.inputs))}
-    outputs = inputs if is_loop else {at: [] for at in range(len(node.outputs))}
-    for at, tied in outputs.items():
-        tied.append(PortSlot(node, "outputs", at))
-    for slot, graph in node.graphs.items():
-        for at, index in enumerate(parent_inputs(node, graph)):
-            inputs.get(index, []).append(PortSlot(graph, "inputs", at))
-        for at, index in enumerate(parent_outputs(graph) if slot != "cond" else ()):
-            outputs.get(index, []).append(PortSlot(graph, "outputs", at))
-    return [Tie(tied) for tied in (*inputs.values(), *(() if is_loop else outputs.values()))]
-
-
 def _stated_formats(node: Node, model: Model) -> dict[int, str]:
     if node.op not in OPERATORS or not node.outputs:
         return {}
@@ -160,7 +143,7 @@ GE = Dialect(
     transposes=_members(LayoutFamily.TRANSPOSE),
     loops=_members(LayoutFamily.LOOP) | {"For"},  # For has no row, but its body repeats.
     permutation=_permutation,
-    ties=_ties,
+    ties=lambda node, _: ge_ties(node),
     stated_formats=_stated_formats,
     groups=lambda node, _: max(node.attrs.get("groups", 1), 1),
 )

@@ -1,50 +1,18 @@
 """A model as the layout stage sees it: operators at every depth, and the values that join them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gearsweep_workers.ir.dtypes import UNKNOWN, Shape
 from gearsweep_workers.ir.graph import Graph, Model, Node
+from gearsweep_workers.ops.ports import Slot, Tie, slots
 from gearsweep_workers.packing.recipes import Dims, Layout, as_is, inverse
 from gearsweep_workers.passes.layout.rules import UNCHANGED, LayoutPlan, LayoutRule
 from gearsweep_workers.passes.layout.target import Roles
 
 ASSUMED_TRIPS = 1024  # More than an open dim counts for, so a stacked result is converted outside.
-
-
-class PortSlot(NamedTuple):
-    """One entry of a node's or a graph's inputs or outputs."""
-
-    holder: Node | Graph
-    side: Literal["inputs", "outputs"]
-    at: int
-
-    @property
-    def value(self) -> str:
-        return (self.holder.inputs if self.side == "inputs" else self.holder.outputs)[self.at]
-
-    @property
-    def defines(self) -> bool:
-        return (self.side == "outputs") == isinstance(self.holder, Node)
-
-
-def places(holder: Node | Graph) -> list[PortSlot]:
-    inputs = [PortSlot(holder, "inputs", at) for at in range(len(holder.inputs))]
-    return inputs + [PortSlot(holder, "outputs", at) for at in range(len(holder.outputs))]
-
-
-def holders(owner: Node) -> list[Node | Graph]:
-    return [owner, *owner.graphs.values()]
-
-
-class Tie(NamedTuple):
-    """Places on both sides of a subgraph's boundary that hold one tensor, in one layout."""
-
-    places: Sequence[PortSlot]
-    stacked_axis: int | None = None
-    """If the first place holds all iterations of the others: the axis that counts them."""
 
 
 class Operator:
@@ -59,14 +27,14 @@ class Operator:
         self.plan: LayoutPlan = UNCHANGED
         self.is_fixed = False
 
-    def place(self, port: int) -> PortSlot:
+    def place(self, port: int) -> Slot:
         if self.tie:
-            return self.tie.places[port]
+            return self.tie.slots[port]
         assert self.node
         reads = len(self.node.inputs)
         if port < reads:
-            return PortSlot(self.node, "inputs", port)
-        return PortSlot(self.node, "outputs", port - reads)
+            return Slot(self.node, "inputs", port)
+        return Slot(self.node, "outputs", port - reads)
 
     def __repr__(self) -> str:
         if self.node:
@@ -120,7 +88,7 @@ class Network:
         """How often each value inside a loop is taken to be computed."""
         self._transposes = dialect.transposes if dissolve else ()
         self._add_graph(model.graph, 1)
-        for place in places(model.graph):
+        for place in slots(model.graph):
             self.boundary.append(self._add_tie(None, Tie([place])))
 
     def shape(self, name: str) -> Shape:
@@ -152,7 +120,7 @@ class Network:
             found.setdefault(self.layout_at(*port), port)
         if len(found) == 1:
             return found
-        writer = next(port for port in self.ports[value] if port[0].place(port[1]).defines)
+        writer = next(port for port in self.ports[value] if port[0].place(port[1]).is_written)
         home = self.layout_at(*writer)
         return {home: writer} | {layout: port for layout, port in found.items() if layout != home}
 
@@ -186,15 +154,16 @@ class Network:
         for graph in node.graphs.values():
             self._add_graph(graph, repeats * (ASSUMED_TRIPS if is_loop else 1))
         ties = self.dialect.ties(node, self.model) if node.domain == self.dialect.domain else []
-        tied = {place for tie in ties for place in tie.places}
-        for holder in holders(node):
-            ties += [Tie([place]) for place in places(holder) if place not in tied]
+        tied = {place for tie in ties for place in tie.slots}
+        holders: list[Node | Graph] = [node, *node.graphs.values()]
+        for holder in holders:
+            ties += [Tie([place]) for place in slots(holder) if place not in tied]
         for tie in ties:
             self._add_tie(node, tie)
 
     def _add_tie(self, node: Node | None, tie: Tie) -> Operator:
-        operator = Operator(node, tuple(place.value for place in tie.places), tie)
-        operator.is_fixed = len(tie.places) == 1
+        operator = Operator(node, tuple(place.value for place in tie.slots), tie)
+        operator.is_fixed = len(tie.slots) == 1
         self._add(operator)
         return operator
 

@@ -8,6 +8,7 @@ from gearsweep_workers.ir.dtypes import Shape, Type
 from gearsweep_workers.ir.edits import recast
 from gearsweep_workers.ir.graph import OUR_DOMAIN, Graph, Model, Node
 from gearsweep_workers.ops.builder import Builder
+from gearsweep_workers.ops.ports import Slot
 from gearsweep_workers.packing.execute import packed
 from gearsweep_workers.packing.names import format_name
 from gearsweep_workers.packing.recipes import (
@@ -21,7 +22,7 @@ from gearsweep_workers.packing.recipes import (
 )
 from gearsweep_workers.passes.layout.choices import LayoutChoices
 from gearsweep_workers.passes.layout.functions import Functions, wrapper_name
-from gearsweep_workers.passes.layout.network import Network, Operator, PortSlot
+from gearsweep_workers.passes.layout.network import Network, Operator
 from gearsweep_workers.passes.layout.origins import Origins
 from gearsweep_workers.passes.layout.reasons import conversion_reason
 from gearsweep_workers.passes.layout.rules import Aligned, Placement, Regrouped, Wished
@@ -128,7 +129,7 @@ class _Rewriter:
         names = list(getattr(holder, side))
         for at, name in enumerate(names):
             if name in self._changed:
-                layout = self._layouts.get(PortSlot(holder, side, at))
+                layout = self._layouts.get(Slot(holder, side, at))
                 names[at] = self._name(*self._network.stored(name, layout))
         return tuple(names)
 

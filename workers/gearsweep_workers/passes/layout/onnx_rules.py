@@ -15,13 +15,14 @@ from gearsweep_workers.ops import operators
 from gearsweep_workers.ops.axes import ModelFacts
 from gearsweep_workers.ops.loops import LoopPorts
 from gearsweep_workers.ops.operators import family
+from gearsweep_workers.ops.ports import Tie, onnx_ties
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.packing.names import CHANNELS_FIRST, PLAIN
 from gearsweep_workers.packing.recipes import Dims, Layout, block_count, is_solid
 from gearsweep_workers.passes.layout import families
 from gearsweep_workers.passes.layout.families import NodeFacts, Unknown, along
 from gearsweep_workers.passes.layout.functions import wrapper_name
-from gearsweep_workers.passes.layout.network import Dialect, PortSlot, Tie, holders
+from gearsweep_workers.passes.layout.network import Dialect
 from gearsweep_workers.passes.layout.rules import Aligned, PadValues, Placement, Restate, is_plain
 from gearsweep_workers.passes.layout.target import ONNX_ROLES
 
@@ -287,21 +288,8 @@ def _permutation(node: Node, model: Model) -> Dims | None:
 
 
 def _ties(node: Node, model: Model) -> list[Tie]:
-    if node.op == "If":
-        outputs = range(len(node.outputs))
-        return [
-            Tie([PortSlot(holder, "outputs", at) for holder in holders(node)]) for at in outputs
-        ]
-    if node.op not in ("Loop", "Scan") or (ports := LoopPorts(node, _opset(model))).is_batched:
-        return []
-    ends = node, node.graphs["body"]
-    fed, taken = ([PortSlot(end, "inputs", at) for at in range(len(end.inputs))] for end in ends)
-    got, made = ([PortSlot(end, "outputs", at) for at in range(len(end.outputs))] for end in ends)
-    starts, results = ports.carried_in, ports.carried_out
-    carried = zip(fed[starts], taken[starts], got[ports.final], made[results], strict=True)
-    stacks = zip(got[ports.stacked], made[ports.items], ports.stacked_axes, strict=True)
-    scans = zip(fed[ports.scanned], taken[ports.scanned], ports.scanned_axes, strict=True)
-    return [*map(Tie, carried), *(Tie([whole, one], at) for whole, one, at in (*stacks, *scans))]
+    is_batched = node.op == "Scan" and LoopPorts(node, _opset(model)).is_batched
+    return [] if is_batched else onnx_ties(node, _opset(model))
 
 
 def _stated_formats(node: Node, model: Model) -> dict[int, str]:

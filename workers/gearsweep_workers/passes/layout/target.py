@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from gearsweep_workers.ir.dtypes import DType, dtype_name
+from gearsweep_workers.ops.operators import CHANNEL_NORMS, CONVOLUTIONS, GLOBAL_POOLS, POOLS
 from gearsweep_workers.ops.tables import table
 from gearsweep_workers.packing.names import FORMATS
 from gearsweep_workers.packing.recipes import default_c0, is_filter_format
@@ -37,10 +38,8 @@ class Roles(NamedTuple):
 
 
 ONNX_ROLES = table(
-    ("Conv ConvInteger ConvTranspose DeformConv", Roles(filter=1)),
-    ("QLinearConv", Roles(filter=3)),
-    ("MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool", Roles()),
-    ("BatchNormalization InstanceNormalization GroupNormalization LRN", Roles()),
+    {op: Roles(filter=at) for op, at in (CONVOLUTIONS | {"DeformConv": 1}).items()},
+    (POOLS | GLOBAL_POOLS | CHANNEL_NORMS | {"LRN"}, Roles()),
     ("DepthToSpace SpaceToDepth GridSample RoiAlign MaxRoiPool Resize Upsample", Roles()),
     ("MatMul MatMulInteger Gemm", Roles((0, 1), images=False)),
     ("QLinearMatMul", Roles((0, 3), images=False)),

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.axes import resize_axes
+from gearsweep_workers.ops.operators import is_dilated
 from gearsweep_workers.passes.opset.translator import Inexpressible, Outcome, Translator
-from gearsweep_workers.specialise.pools import is_dilated
 
 _COORDINATES = "coordinate_transformation_mode"
 
@@ -46,14 +47,9 @@ def resize_with_optional_inputs(to: Translator, node: Node) -> Node:
     return node.replace((node.inputs[0], *given), attrs=attrs)
 
 
-def _axes(to: Translator, node: Node) -> list[int]:
-    rank = len(to.shape(node.inputs[0]))
-    return [axis % rank for axis in node.attrs.get("axes", range(rank))]
-
-
 def _lengths(to: Translator, node: Node) -> list[tuple[int, float]]:
     """Return each resized axis's length before and after, which is not yet rounded."""
-    before = [to.size(node.inputs[0], axis) for axis in _axes(to, node)]
+    before = [to.size(node.inputs[0], axis) for axis in resize_axes(to, node)]
     sizes, scales = to.argument(node, "sizes"), to.argument(node, "scales") or []
     if sizes:
         policy = node.attrs.get("keep_aspect_ratio_policy", "stretch")
@@ -85,7 +81,7 @@ def resize_of_all_axes(to: Translator, node: Node) -> Node:
             raise Inexpressible("it keeps an aspect ratio by rounding, which came in opset 18")
         sizes = to.constant(lengths)
     if attrs.pop("axes", None):
-        axes, rank = _axes(to, node), len(to.shape(data))
+        axes, rank = resize_axes(to, node), len(to.shape(data))
         scales = scales and _spread(to, scales, axes, to.like(scales, [1] * rank))
         sizes = sizes and _spread(to, sizes, axes, to.say("Shape", data))
         if attrs.get(_COORDINATES) == "tf_crop_and_resize":

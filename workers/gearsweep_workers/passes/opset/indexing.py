@@ -4,6 +4,7 @@ import numpy as np
 
 from gearsweep_workers.ir.dtypes import INT64_MAX, UNKNOWN, DType
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.axes import pad_amounts
 from gearsweep_workers.passes.opset.schemas import spelled
 from gearsweep_workers.passes.opset.translator import Inexpressible, Outcome, Translator
 
@@ -77,16 +78,10 @@ def trilu(to: Translator, node: Node) -> Outcome:
     return to.say("Where", dropped, to.like(data, 0), data)
 
 
-def _pads_by_axis(to: Translator, node: Node) -> dict[int, tuple[int, int]]:
-    rank, pads = len(to.shape(node.inputs[0])), to.argument(node, "pads") or []
-    axes = to.argument(node, "axes") or range(rank)
-    return {axis % rank: (pads[at], pads[len(axes) + at]) for at, axis in enumerate(axes)}
-
-
 def pad_of_all_axes(to: Translator, node: Node) -> Node:
     if not node.input(3):
         return node
-    data, pads = node.inputs[0], _pads_by_axis(to, node)
+    data, pads = node.inputs[0], pad_amounts(to, node)
     sides = [pads.get(axis, (0, 0)) for axis in range(len(to.shape(data)))]
     return node.replace((data, to.constant(np.transpose(sides).ravel()), node.inputs[2]))
 
@@ -95,7 +90,7 @@ def pad_without_wrap(to: Translator, node: Node) -> Outcome:
     if node.attrs.get("mode") != "wrap":
         return node
     result = node.inputs[0]
-    for axis, (before, after) in _pads_by_axis(to, node).items():
+    for axis, (before, after) in pad_amounts(to, node).items():
         if min(before, after) < 0:
             raise Inexpressible("it both crops and wraps, and `wrap` came in opset 19")
         if before or after:

@@ -1,33 +1,10 @@
 """What the stage needs to know of a format."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from gearsweep_workers.ir.graph import Graph, Model, Node
-
-
-class Slot(NamedTuple):
-    """A port of a node or a graph."""
-
-    holder: Node | Graph
-    at: int
-    value: str
-    is_written: bool
-    """A node writes its outputs, and a graph its inputs."""
-
-
-def input_slots(holder: Node | Graph) -> list[Slot]:
-    is_written = isinstance(holder, Graph)
-    return [Slot(holder, at, value, is_written) for at, value in enumerate(holder.inputs)]
-
-
-def output_slots(holder: Node | Graph) -> list[Slot]:
-    is_written = isinstance(holder, Node)
-    return [Slot(holder, at, value, is_written) for at, value in enumerate(holder.outputs)]
-
-
-def slots(holder: Node | Graph) -> list[Slot]:
-    return input_slots(holder) + output_slots(holder)
+from gearsweep_workers.ir.graph import Model, Node
+from gearsweep_workers.ops.ports import Tie
 
 
 class OnnxForm(NamedTuple):
@@ -47,8 +24,8 @@ class Dialect(Protocol):
     def narrow_ports(self, node: Node, model: Model, dtype: int) -> Iterable[int] | str:
         """Return which of a node's `slots` may take a narrow type together, or why none may."""
 
-    def ties(self, node: Node, model: Model) -> Iterator[Sequence[Slot]]:
-        """Yield each group of ports, of a node and its subgraphs, that carry one value."""
+    def ties(self, node: Node, model: Model) -> Iterable[Tie]:
+        """Return each group of ports, of a node and its subgraphs, that carry one value."""
 
     def ge_types(self, node: Node, model: Model) -> Sequence[str]:
         """Return what ATC's lists and files may call a node's type."""

@@ -1,33 +1,21 @@
 """Precision in GE's operators."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ge.attributes import DataType
 from gearsweep_workers.ge.descriptors import Descriptor
-from gearsweep_workers.ge.records import (
-    OpRecord,
-    all_producers,
-    graph_record,
-    op_record,
-    parent_inputs,
-    parent_outputs,
-)
-from gearsweep_workers.ge_lowering.edits import changed, new_op
+from gearsweep_workers.ge.records import OpRecord, all_producers, graph_record, op_record
+from gearsweep_workers.ge_lowering.edits import changed, ge_ties, new_op
 from gearsweep_workers.ge_lowering.lowering import Lowering, check_runnable, lowerable
 from gearsweep_workers.ge_lowering.storage import is_converted
 from gearsweep_workers.ge_lowering.table import FAMILIES, OPERATORS, unknown_attributes
 from gearsweep_workers.ir.dtypes import HALVES, DType
 from gearsweep_workers.ir.graph import GE_DOMAIN, Graph, Model, Node
 from gearsweep_workers.ops.operators import family
-from gearsweep_workers.passes.precision.dialect import (
-    OnnxForm,
-    Slot,
-    input_slots,
-    output_slots,
-)
+from gearsweep_workers.ops.ports import Tie
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.specialise.specialiser import Memo
 
 # Their parameters and statistics, or their scales, are float32 whatever their data is.
@@ -77,22 +65,8 @@ class GeDialect:
         wide = _WITH_WIDE_OUTPUT.get(node.op)
         return [*range(reads), *(reads + at for at in range(len(node.outputs)) if at != wide)]
 
-    def ties(self, node: Node, model: Model) -> Iterator[Sequence[Slot]]:
-        if node.op not in OPERATORS:
-            return
-        fed, results = input_slots(node), output_slots(node)
-        is_loop = node.op.endswith("While")
-        first_result = 0 if is_loop else len(fed)  # A loop's result is its next input.
-        groups = defaultdict(list, {at: [slot] for at, slot in enumerate(fed)})
-        for at, slot in enumerate(results, first_result):
-            groups[at].append(slot)
-        for role, graph in node.graphs.items():
-            for at, slot in zip(parent_inputs(node, graph), input_slots(graph), strict=True):
-                groups[at].append(slot)
-            if role != "cond":
-                for at, slot in zip(parent_outputs(graph), output_slots(graph), strict=True):
-                    groups[first_result + at].append(slot)
-        yield from (group for group in groups.values() if len(group) > 1)
+    def ties(self, node: Node, model: Model) -> Iterable[Tie]:
+        return (tie for tie in ge_ties(node) if len(tie.slots) > 1)
 
     def ge_types(self, node: Node, model: Model) -> Sequence[str]:
         return (node.op,)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from gearsweep_workers.contract.errors import InvalidGear
 from gearsweep_workers.ir.dtypes import FLOATS, DType
 from gearsweep_workers.ir.graph import Model, Node
-from gearsweep_workers.passes.precision.dialect import Slot, input_slots, output_slots
+from gearsweep_workers.ops.ports import Slot, input_slots, output_slots
 from gearsweep_workers.passes.precision.keep_dtype import label
 from gearsweep_workers.passes.precision.network import Kept, Network, Unit
 from gearsweep_workers.request.precision import BY_TYPE, EVERY_OUTPUT, PrecisionRequest, Rule

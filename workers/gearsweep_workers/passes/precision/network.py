@@ -9,7 +9,8 @@ from gearsweep_workers.ir.dtypes import DType
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.max_flow import KEEP, SWITCH
 from gearsweep_workers.ir.min_cut import minimum_cut
-from gearsweep_workers.passes.precision.dialect import Dialect, Slot, slots
+from gearsweep_workers.ops.ports import Slot, slots
+from gearsweep_workers.passes.precision.dialect import Dialect
 
 _OPEN_SIZE_BYTES = 1 << 16
 
@@ -80,7 +81,7 @@ class Network:
             self.links.append(Link(node, node.inputs, node.outputs, unit))
 
     def _add_control_flow(self, node: Node) -> None:
-        ties = list(self.dialect.ties(node, self.model))
+        ties = [tie.slots for tie in self.dialect.ties(node, self.model)]
         # A value that only enters the subgraphs is made before them, and any other after.
         entries = [tie for tie in ties if all(s.is_written != (s.holder is node) for s in tie)]
         for tie in entries:

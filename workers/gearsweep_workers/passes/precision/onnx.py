@@ -1,20 +1,15 @@
 """Precision in ONNX's operators."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import DType, dtype_name
 from gearsweep_workers.ir.graph import Model, Node
-from gearsweep_workers.ops.loops import LoopPorts
 from gearsweep_workers.ops.operators import EXTREMES, MERGES, MOVES, RECURRENT, family
+from gearsweep_workers.ops.ports import Tie, onnx_ties
 from gearsweep_workers.ops.signatures import onnx_signature, positions
-from gearsweep_workers.passes.precision.dialect import (
-    OnnxForm,
-    Slot,
-    input_slots,
-    output_slots,
-)
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 
 EXACT = MOVES | MERGES | EXTREMES | family("Abs Cast Clip Neg Relu Shape Size")
 FOLLOW_UNDECLARED = family(
@@ -77,29 +72,14 @@ class OnnxDialect:
         )
         return _narrow_ports(node.qualified_op, self._opset, dtype, inputs, outputs)
 
-    def ties(self, node: Node, model: Model) -> Iterator[Sequence[Slot]]:
-        if self._dtype == DType.BFLOAT16 and self._opset < _CONTROL_FLOW_WITH_BFLOAT16:
-            return
-        results = output_slots(node)
-        if node.qualified_op == "If":
-            yield from zip(results, *map(output_slots, node.graphs.values()), strict=True)
-        elif node.qualified_op in ("Loop", "Scan"):
-            body, ports = node.graphs["body"], LoopPorts(node, self._opset)
-            fed, taken, given = (
-                input_slots(node)[ports.is_batched :],
-                input_slots(body),
-                output_slots(body),
-            )
-            carried = fed[ports.carried_in], taken[ports.carried_in], given[ports.carried_out]
-            yield from zip(*carried, results[ports.final], strict=True)
-            yield from zip(fed[ports.scanned], taken[ports.scanned], strict=True)
-            yield from zip(given[ports.items], results[ports.stacked], strict=True)
+    def ties(self, node: Node, model: Model) -> Iterable[Tie]:
+        is_too_old = self._dtype == DType.BFLOAT16 and self._opset < _CONTROL_FLOW_WITH_BFLOAT16
+        return () if is_too_old else onnx_ties(node, self._opset)
 
     def ge_types(self, node: Node, model: Model) -> Sequence[str]:
         if node.op == "Conv":
-            return node.op, "Conv3D" if len(
-                model.type(node.inputs[1]).shape or ()
-            ) == 5 else "Conv2D"
+            rank = len(model.type(node.inputs[1]).shape or ())
+            return node.op, "Conv3D" if rank == 5 else "Conv2D"
         return node.op, *_GE_TYPES.get(node.op, ())
 
     def cast(self, name: str, value: str, result: str, dtype: int) -> Node:

@@ -8,12 +8,8 @@ from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import Type, dtype_name
 from gearsweep_workers.ir.edits import defined_names
 from gearsweep_workers.ir.graph import Graph, Model, Names, Node
-from gearsweep_workers.passes.precision.dialect import (
-    Dialect,
-    Slot,
-    input_slots,
-    output_slots,
-)
+from gearsweep_workers.ops.ports import Slot, input_slots, output_slots
+from gearsweep_workers.passes.precision.dialect import Dialect
 
 
 def retyped(model: Model, dialect: Dialect, dtypes: Mapping[Slot, int]) -> Model:

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from gearsweep_workers.ir.graph import Model
+from gearsweep_workers.ops.ports import Slot
 from gearsweep_workers.passes.precision import ranges
 from gearsweep_workers.passes.precision.blame import blame
 from gearsweep_workers.passes.precision.candidates import WideCandidate, wide_candidates
-from gearsweep_workers.passes.precision.dialect import OnnxForm, Slot
+from gearsweep_workers.passes.precision.dialect import OnnxForm
 from gearsweep_workers.passes.precision.measuring import CaseErrors, Measurements
 from gearsweep_workers.passes.precision.network import Kept, Network, Unit
 from gearsweep_workers.passes.precision.rewrite import retyped

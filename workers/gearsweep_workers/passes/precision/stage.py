@@ -11,10 +11,11 @@ from gearsweep_workers.contract.rows import NEEDS_FLOAT32, KeptNode
 from gearsweep_workers.ir.dtypes import HALVES, DType, Shape, dtype_name
 from gearsweep_workers.ir.graph import GE_DOMAIN, Model
 from gearsweep_workers.ops.flops import flops, known_flops
+from gearsweep_workers.ops.ports import Slot
 from gearsweep_workers.passes.gear import Cause, Gear, Narrowing
 from gearsweep_workers.passes.precision import modes, ranges
 from gearsweep_workers.passes.precision.cause import find_cause
-from gearsweep_workers.passes.precision.dialect import Dialect, OnnxForm, Slot
+from gearsweep_workers.passes.precision.dialect import Dialect, OnnxForm
 from gearsweep_workers.passes.precision.inputs import Feeds, GearInputs, loudness
 from gearsweep_workers.passes.precision.keep_dtype import label, with_labels
 from gearsweep_workers.passes.precision.measuring import Measurements

@@ -124,13 +124,10 @@ def _transpose(tracer: BatchTracer, node: Node) -> AxisLabels:
     return AxisLabels([axes], [stated.permutation(node, len(axes))])
 
 
-def unsqueeze(tracer: BatchTracer, node: Node) -> AxisLabels:
-    labels = _all_but(rank_of(tracer, node.outputs[0]), tracer.argument(node, "axes") or ())
-    return AxisLabels([[label for label in labels if label is not None]], [labels])
-
-
-def _one_hot(tracer: BatchTracer, node: Node) -> AxisLabels:
-    labels = _all_but(rank_of(tracer, node.outputs[0]), [node.attrs.get("axis", -1)])
+def adding_axes(tracer: BatchTracer, node: Node) -> AxisLabels:
+    """Unsqueeze and OneHot."""
+    added = [node.attrs.get("axis", -1)] if node.op == "OneHot" else tracer.argument(node, "axes")
+    labels = _all_but(rank_of(tracer, node.outputs[0]), added or ())
     return AxisLabels([[label for label in labels if label is not None]], [labels])
 
 
@@ -210,7 +207,7 @@ AXES: dict[str, AxesOf] = table(
     ("GridSample", leading(0, 1)),
     # Its indices count from the start of the whole batch.
     ("MaxPool", unless(lambda _, node: any(node.outputs[1:]), leading(0))),
-    ("OneHot", _one_hot),
+    ("OneHot", adding_axes),
     ("ReverseSequence", _reverse_sequence),
     ("RotaryEmbedding", _rotary),
     ("TensorScatter", rows(0, 1, 2)),

@@ -147,7 +147,7 @@ def _squeeze(tracer: BatchTracer, node: Node) -> None:
 
 
 def _unsqueeze(tracer: BatchTracer, node: Node) -> None:
-    tracer.add(aligned(tracer, node, labelled.unsqueeze(tracer, node)))
+    tracer.add(aligned(tracer, node, labelled.adding_axes(tracer, node)))
     name, place = node.outputs[0], tracer.places[node.outputs[0]]
     if tracer.source_size == 1 and tracer.shape(name)[place.axis] != 1:
         tracer.places[name] = place._replace(loose=True)  # It may undo a Squeeze of the batch.

@@ -13,7 +13,7 @@ from gearsweep_workers.ops.operators import BROADCASTS, REDUCTIONS, UNARY, famil
 from gearsweep_workers.passes.shapes.resize.sizes import Size, product
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, SizeTracer
 from gearsweep_workers.specialise.folding import run_kernel
-from gearsweep_workers.specialise.kernels import MOVES
+from gearsweep_workers.specialise.kernels import MOVE_KERNELS
 
 _MAX_ELEMENTS = 64
 _ELEMENTWISE = UNARY | BROADCASTS | family("CastLike")
@@ -30,14 +30,14 @@ def follow(tracer: SizeTracer, node: Node) -> None:
     if tracer.elements.keys().isdisjoint(node.inputs):
         return
     moved = node.inputs if node.op == "Concat" else node.inputs[:1]
-    is_move = node.op in MOVES or node.op == "Split"
+    is_move = node.op in MOVE_KERNELS or node.op == "Split"
     if is_move and not tracer.elements.keys().isdisjoint(node.inputs[len(moved) :]):
         return  # Its own length follows a size, as that of a Range does.
     for name in node.outputs:
         tensor = tracer.tensor(name)
         if not tensor or tensor.size > _MAX_ELEMENTS or not _are_known(tracer, node):
             continue
-        if node.op in MOVES:
+        if node.op in MOVE_KERNELS:
             arrays = [_sizes(tracer, each) for each in moved]
             known = [tracer.tensor(each) for each in node.inputs[len(moved) :]]
             arguments = [*arrays, *(each.array() if each else None for each in known)]

@@ -16,6 +16,7 @@ from gearsweep_workers.passes.shapes.resize.rules import KEEP_VALUES, RULES
 from gearsweep_workers.passes.shapes.resize.sizes import UNKNOWN_SIZE, Size
 from gearsweep_workers.passes.shapes.resize.tracer import MEND, Axes, SizeTracer
 from gearsweep_workers.passes.shapes.resize.values import rewrite_values
+from gearsweep_workers.specialise.dead_branches import taken_branch
 from gearsweep_workers.specialise.specialiser import Specialiser
 
 _SIZE_ARGUMENTS = operators.family("ConstantOfShape Range")
@@ -135,11 +136,9 @@ def _input_axes(tracer: SizeTracer, name: str, asked: Shape) -> Iterator[Size]:
 def _taken_nodes(tracer: SizeTracer, graph: Graph) -> Iterator[Node]:
     """Yield the nodes that run, where an If that shapes decide stands for its branch."""
     for node in graph.nodes:
-        condition = tracer.tensor(node.inputs[0]) if node.qualified_op == "If" else None
-        if condition is None:
+        if (branch := taken_branch(tracer.old, node)) is None:
             yield node
             continue
-        branch = node.graphs["then_branch" if condition.tolist()[0] else "else_branch"]
         yield Node("If", node.inputs, (), name=node.name)
         yield from _taken_nodes(tracer, branch)
         for inner, outer in zip(branch.outputs, node.outputs, strict=True):
