@@ -7,13 +7,13 @@ import shutil
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, TextIO
 
-from gearsweep.common.display import counted, printable, shortened
+from gearsweep.common.display import counted, printable, shortened, some
 from gearsweep_workers.contract.job import Report
 from gearsweep_workers.contract.options import (
     MIXES_SAMPLES,
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gearsweep.results.stored_table import StoredTable
     from gearsweep.results.tables import Sweep
 
-_MOST_CAUSES, _MOST_NAMED = 5, 3
+_MOST_CAUSES = 5
 _PLAIN_WIDTH, _LONGEST_CAUSE = 160, 300
 
 
@@ -139,9 +139,8 @@ def _causes(sweep: Sweep) -> list[str]:
     groups = failure_groups(sweep)
     lines = []
     for group in groups[:_MOST_CAUSES]:
-        place = f"at {_some(group.ops)}, " if group.ops else ""
-        lines.append(f"  {len(group.models)} x {group.kind}: {_short(place + group.cause)}")
-        lines.append(f"    in {_some(group.models)}")
+        lines.append(f"  {len(group.models)} x {group.kind}: {_short(group.cause)}")
+        lines.append(f"    in {some(group.models)}")
     rest = len(groups[_MOST_CAUSES:])
     lines += [f"  and {rest} more causes"] if rest else []
     where = "the `error` column of its tables"
@@ -149,11 +148,6 @@ def _causes(sweep: Sweep) -> list[str]:
         f"its report.html, and {where}" if stores.stat(f"{sweep.location}/report.html") else where
     )
     return [*lines, f"  The whole messages are in the output folder: see {where}"]
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names[_MOST_NAMED:])
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest else "")
 
 
 def _short(message: str) -> str:

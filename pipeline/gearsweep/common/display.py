@@ -1,5 +1,7 @@
 """Showing values from the tables to people."""
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """Return one line in which control characters, which a terminal would obey, are spelled out."""
@@ -15,6 +17,10 @@ def shortened(text: str, width: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def bytes_text(count: float) -> str:

@@ -135,7 +135,7 @@ function failureGroup({ kind, cause, ops, example, reproduce, count, models, gea
     { class: "link", onclick: () => jump({ cause: `${index}` }) },
     `List ${models.length === count ? "all " : ""}${number(models.length)}`,
   );
-  const message = ops.length ? `at ${ops.join(", ")}, ${cause}` : count > 1 ? cause : example;
+  const message = ops.length || count > 1 ? cause : example;
   return h(
     "details",
     { class: "failure" },

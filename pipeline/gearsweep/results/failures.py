@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from gearsweep.common.display import some
 from gearsweep.results.tables import Sweep, in_parts
 from gearsweep_workers.contract.rows import Status
 
@@ -92,6 +93,8 @@ def failure_groups(sweep: Sweep) -> list[FailureGroup]:
             group.known += known
     for key, wording in wordings.items():
         groups[key].cause = wording.of(groups[key])
+    for group in filter(lambda group: group.ops, groups.values()):
+        group.cause = group.cause.replace(":", f" at {some(group.ops)}:", 1)
     return sorted(groups.values(), key=lambda group: -len(group.models))
 
 

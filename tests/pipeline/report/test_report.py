@@ -424,7 +424,7 @@ def test_overflows_are_one_cause_with_a_cure_to_copy(swept, tmp_path):
     reasons = sweep.models["error_reason"].drop_null().to_pylist()
     overflows = sum("overflows" in reason for reason in reasons)
     assert overflows > 2
-    [group] = page.locator(".failure:has-text('float16 overflows: use --precision fp16')").all()
+    [group] = page.locator(".failure:has-text('float16 overflows at')").all()
     assert group.locator(".value").text_content().startswith(f"{overflows} models")
     assert "2 models" in page.locator(".failure").last.text_content()
 

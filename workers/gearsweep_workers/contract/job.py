@@ -182,8 +182,8 @@ class Report:
 
     @classmethod
     def of(cls, receipt: Receipt, row: ModelRow, verdicts: int = 0, artifacts: int = 0) -> Self:
-        place = f"at {row.error_op}, " if row.error_op else ""
-        cause = place + row.error_reason if row.error_reason else row.error
+        reason = row.error_reason
+        cause = f"{reason.partition(':')[0]} at {row.error_op}" if reason else row.error
         error = f"{row.error_kind}: {cause}" if row.error_kind else None
         return cls(receipt, error or "ok", bool(error), verdicts, artifacts)
 
