@@ -1,6 +1,7 @@
 """`gearsweep diff` and `gearsweep report`."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -33,29 +34,21 @@ _threshold_option = click.option(
     + ", ".join(f"{name}={'off' if n is None else n}" for name, n in DEFAULT_THRESHOLDS.items())
     + ".",
 )
-_FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+_file_option = partial(
+    click.option,
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+)
 
 
 @click.command("diff")
 @click.argument("old")
 @click.argument("new")
 @click.option("--json", "json_", is_flag=True, help="Print JSON in place of the table.")
-@click.option(
-    "--markdown",
-    type=_FILE,
-    is_flag=False,
-    flag_value="-",
-    metavar="[FILE]",
-    help="Write Markdown for a pull request, or print it.",
-)
-@click.option(
-    "--junit",
-    type=_FILE,
-    is_flag=False,
-    flag_value="-",
-    metavar="[FILE]",
-    help="Write JUnit XML, or print it.",
-)
+@_file_option("--markdown", help="Write Markdown for a pull request, or print it.")
+@_file_option("--junit", help="Write JUnit XML, or print it.")
 @_threshold_option
 def diff_command(
     old: str,

@@ -12,14 +12,16 @@ from gearsweep.common.errors import UsageError
 from gearsweep.common.toml_text import toml_value
 from gearsweep.folder.ledger import Ledger
 from gearsweep.results.tables import Sweep, load, only_models
+from gearsweep_workers.contract.declaring import Topic
 from gearsweep_workers.contract.options import COMPANIONS, TRAFFIC_LIMITS
 from gearsweep_workers.contract.rows import Status
-from gearsweep_workers.contract.settings import matches
+from gearsweep_workers.contract.settings import MODEL_KEYS, matches
 from gearsweep_workers.jobs.output import Output
 
 # These make a gear's graph of its source, and would not fit a part of that graph.
-_SHAPING = {*COMPANIONS, "dim", "input_shape", "input_format", "batch_axes", "change_fixed_dims"}
-_SHAPING |= {"out_nodes", "pin", "traffic", "max_gears", "multiple_of"}
+_SHAPING_TOPICS = (Topic.PORTS, Topic.GEARS, Topic.TRAFFIC, Topic.FIXED_SIZES)
+_SHAPING = {key for key, option in MODEL_KEYS.items() if option.topic in _SHAPING_TOPICS}
+_SHAPING -= {"check_padding"}
 _FEEDING = {"values", "data"}
 _NO_PART = {"merge", "emit", "dump_level", "dump_stages", "check_padding"}
 _EARLY_STAGES = ("read", "plan", "gears")

@@ -28,12 +28,13 @@ def make_gears(
 ) -> list[onnx.ModelProto]:
     """Return a model's gears, in order, each with its weights. Raise ModelError if one fails.
 
-    A gear that could not be verified fails too, unless `require` or `verify=False` says otherwise.
+    A gear that could not be verified fails too, unless `verify` is False.
     """
     if options.get("merge") or options.get("emit") not in (None, "onnx"):
         raise UsageError("make_gears returns single ONNX gears: for merge or emit, call convert")
-    if options.get("require") is None and options.get("verify") is not False:
-        options["require"] = ["passed"]
+    if options.get("verify") is not False:
+        asked = options.get("require") or ()
+        options["require"] = ["passed", *([asked] if isinstance(asked, str) else asked)]
     options["emit"] = "onnx"
     with scratch_folder() as scratch:
         source = _saved(model, scratch) if isinstance(model, onnx.ModelProto) else model

@@ -10,6 +10,8 @@ from gearsweep.commands import in_memory
 from support.graphs import noise, parse, run
 from support.zoos import make_zoo, model_bytes, write, write_with_external_data
 
+DECLARED = "g (float[4] x) => (float[4] y) { y = mine.Unknown(x) }"
+
 
 @pytest.fixture(autouse=True)
 def no_process_outlives_a_test():
@@ -53,7 +55,8 @@ def test_a_gear_that_fails_or_is_not_verified_raises():
     custom = parse(header + "g (float[n] x) => (float[n] y) { y = mine.Unknown(x) }")
     with pytest.raises(gearsweep.ModelError, match="`passed` is required"):
         gearsweep.make_gears(custom, dim={"n": 4})
-    assert len(gearsweep.make_gears(custom, dim={"n": 4}, require=[])) == 1
+    with pytest.raises(gearsweep.ModelError, match="`passed` is required"):
+        gearsweep.make_gears(parse(header + DECLARED), require="static")
     assert len(gearsweep.make_gears(custom, dim={"n": 4}, verify=False)) == 1
     with pytest.raises(gearsweep.ModelError):
         gearsweep.make_gears(onnx.ModelProto())

@@ -1,15 +1,10 @@
-"""What every store can do, and how its faults reach callers."""
+"""What every store can do."""
 
-import errno
-import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
 
-T = TypeVar("T")
 Stat = tuple[int, str, bool]
 
 TIMEOUT_SECONDS = 60
@@ -51,47 +46,9 @@ class Store(ABC):
         return False
 
 
-def ask(url: str, request: Callable[[Store], T]) -> T:
-    """Make a request of a URL's store, whose library's own errors may not even be picklable."""
-    try:
-        store = _store_of(url)
-        try:
-            return request(store)
-        except Exception as error:
-            if not store.recover(error):
-                raise
-        return request(store)
-    except (ImportError, MemoryError):
-        raise
-    except FileNotFoundError:
-        raise FileNotFoundError(errno.ENOENT, "No such file", url) from None
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise  # The fault is this machine's.
-        # A redirect's query is often a signature, which must stay out of the tables.
-        reason = re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", str(error)) or type(error).__name__
-        raise OSError(f"the request for {url} failed: {reason}") from None
-
-
 def dated_stat(size: int, modified: datetime) -> Stat:
     """Describe a file of an object store."""
     # Stores keep whole seconds, so a young object could still be replaced unnoticed.
     is_settled = time.time() - modified.timestamp() > _STORE_CLOCK_SECONDS
     # A listing has finer times than a single look-up does, and the two must agree.
     return size, f"{size}:{int(modified.timestamp())}", is_settled
-
-
-def _store_of(url: str) -> Store:
-    """Import only the library that this URL needs, as each is slow to load."""
-    scheme, _, path = url.partition("://")
-    if scheme in ("gs", "gcs"):
-        from gearsweep_workers.files.gcs_store import gcs_store
-
-        return gcs_store(path.partition("/")[0])
-    if scheme == "s3":
-        from gearsweep_workers.files.s3_store import s3_store
-
-        return s3_store()
-    from gearsweep_workers.files.fsspec_stores import fsspec_store
-
-    return fsspec_store(url)

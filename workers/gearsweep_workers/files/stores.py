@@ -3,18 +3,17 @@
 Any fault of a store is a plain `OSError`, and `FileNotFoundError` is the store's own word.
 """
 
-from __future__ import annotations
-
+import errno
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISREG
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-if TYPE_CHECKING:
-    from gearsweep_workers.files.remote_stores import Store
+from gearsweep_workers.files.remote_stores import Store
 
 T = TypeVar("T")
 
@@ -194,6 +193,38 @@ def _overlapped(function: Callable[[str], T], items: Sequence[str], threads: int
 
 
 def _ask(url: str, request: Callable[[Store], T]) -> T:
-    from gearsweep_workers.files.remote_stores import ask
+    """Make a request of a URL's store, whose library's own errors may not even be picklable."""
+    try:
+        store = _store_of(url)
+        try:
+            return request(store)
+        except Exception as error:
+            if not store.recover(error):
+                raise
+        return request(store)
+    except (ImportError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "No such file", url) from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise  # The fault is this machine's.
+        # A redirect's query is often a signature, which must stay out of the tables.
+        reason = re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", str(error)) or type(error).__name__
+        raise OSError(f"the request for {url} failed: {reason}") from None
 
-    return ask(url, request)
+
+def _store_of(url: str) -> Store:
+    """Import only the library that this URL needs, as each is slow to load."""
+    scheme, _, path = url.partition("://")
+    if scheme in ("gs", "gcs"):
+        from gearsweep_workers.files.gcs_store import gcs_store
+
+        return gcs_store(path.partition("/")[0])
+    if scheme == "s3":
+        from gearsweep_workers.files.s3_store import s3_store
+
+        return s3_store()
+    from gearsweep_workers.files.fsspec_stores import fsspec_store
+
+    return fsspec_store(url)
