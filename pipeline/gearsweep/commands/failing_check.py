@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from gearsweep.common.display import printable
+from gearsweep.common.errors import UsageError
 from gearsweep.results.failures import cause_of
+from gearsweep.results.tables import load
 from gearsweep_workers.contract.logs import cause_line, read_log
 from gearsweep_workers.jobs.child_process import ChildProcess
 from gearsweep_workers.jobs.sandbox import NO_TELEMETRY
@@ -56,6 +59,14 @@ def shell_command(text: str, model: Path, inputs: Path, out: Path) -> list[str]:
     return ["sh", "-c", variables + _SHELL_PIECE.sub(filled, text)]
 
 
+def _recorded_error(out: Path) -> str | None:
+    """Our own command cuts a long message short, at a place that varies. Its table does not."""
+    with suppress(UsageError):
+        for kind, error in load(out).stored["models"].rows("error_kind", "error"):
+            return kind and printable(f"{kind}: {error}")
+    return None
+
+
 @dataclass(frozen=True)
 class Check:
     command: Command
@@ -74,14 +85,15 @@ class Check:
                 log = stack.enter_context(inputs.with_name(LOG).open("w+b"))
                 children.append((ChildProcess(command, log, env=NO_TELEMETRY | os.environ), log))
                 stack.callback(children[-1][0].kill)
-            for child, log in children:
+            for (child, log), (_, inputs) in zip(children, files, strict=True):
                 status = None
                 with suppress(subprocess.TimeoutExpired):
                     status = child.process.wait(max(0, deadline - time.monotonic()))
-                yield self._ending(status, read_log(log) if status else "")
+                yield self._ending(status, read_log(log) if status else "", inputs.with_name(OUT))
 
-    def _ending(self, status: int | None, log: str) -> Ending:
-        line = found[1] if (found := _OUR_ERROR.search(log)) else cause_line(log)
+    def _ending(self, status: int | None, log: str, out: Path) -> Ending:
+        found = _OUR_ERROR.search(log)
+        line = (_recorded_error(out) or found[1]) if found else cause_line(log)
         nameless = _WORD.sub(lambda m: "…" if m[0].rstrip(".:") in self.names else m[0], line)
         # What a program said before a signal ended it is seldom why.
         return Ending(status, line, cause_of(nameless, "model") if 0 < (status or 0) < 128 else "")
