@@ -66,6 +66,8 @@ class Options(TypedDict, total=False):
     """A port's batch axis, or 'none' if it has no batch."""
     change_fixed_dims: bool | None
     """Where a fixed size can be read in two ways, take the likelier."""
+    target: str | PathLike[str] | None
+    """Write gears that this NPU takes: qnn, rknn, ascend, or a file."""
     opset: int | None
     """Write gears in this ONNX opset, 11 to 29."""
     passes: Sequence[str] | str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None

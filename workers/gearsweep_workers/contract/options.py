@@ -115,9 +115,14 @@ class ModelOptions:
         bool, Flag("Where a fixed size can be read in two ways, take the likelier.")
     ] = False
 
+    target: Annotated[
+        str | None,
+        Topic.COMPILER,
+        Flag("Write gears that this NPU takes: qnn, rknn, ascend, or a file.", "NPU"),
+        File.NAME_OR_TEXT,
+    ] = None
     opset: Annotated[
         Annotated[int, Meta(ge=OPSETS[0], le=OPSETS[-1])] | None,
-        Topic.COMPILER,
         Flag(f"Write gears in this ONNX opset, {OPSETS[0]} to {OPSETS[-1]}.", "N"),
     ] = None
     passes: Annotated[

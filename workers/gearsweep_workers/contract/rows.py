@@ -103,6 +103,16 @@ class CpuNode:
 
 
 @dataclass(frozen=True)
+class BlockedNode:
+    """A node that the target's compiler refuses, leaves on the CPU or gets wrong."""
+
+    name: str
+    op: str
+    fate: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class TriedRange:
     """A range that an input may have in practice, over which a narrow gear was measured."""
 
@@ -216,6 +226,7 @@ class GearRow(Outcome):
     narrow_weight_share: float | None = None
     narrow_flop_share: float | None = None
     kept_nodes: list[KeptNode] = field(default_factory=list)
+    blocked_nodes: list[BlockedNode] = field(default_factory=list)
     needs_float32: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
