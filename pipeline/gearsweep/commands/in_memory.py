@@ -15,7 +15,6 @@ from gearsweep.common.keywords import Options
 from gearsweep.common.locations import PathLike
 from gearsweep.planning.request import SweepRequest, read_request
 from gearsweep.results.tables import Sweep
-from gearsweep.scheduling.engine import Engine
 from gearsweep.scheduling.local_pool import LocalPool
 from gearsweep.scheduling.scheduler import Scheduler
 from gearsweep_workers.contract.errors import ErrorKind, ModelError
@@ -76,15 +75,6 @@ class _WarmPool(LocalPool):
         super().close()
 
 
-class _WarmScheduler(Scheduler):
-    def __init__(self, request: SweepRequest, pool: _WarmPool) -> None:
-        self._pool = pool
-        super().__init__(request)
-
-    def _chosen_engine(self) -> Engine:
-        return self._pool
-
-
 _idle: list[_WarmPool] = []
 """Each call takes a pool for itself, so threads may call at once."""
 os.register_at_fork(after_in_child=_idle.clear)
@@ -105,7 +95,7 @@ def _swept(request: SweepRequest) -> Sweep:
         pool.end()
         pool = _WarmPool()
     try:
-        made = sweep(request, _WarmScheduler(request, pool), Progress(False))
+        made = sweep(request, Scheduler(request, pool), Progress(False))
     except BaseException:
         pool.end()  # It may still be at work.
         raise

@@ -25,13 +25,14 @@ _RAY_START_SECONDS = 5
 
 
 class Scheduler:
-    def __init__(self, request: SweepRequest) -> None:
+    def __init__(self, request: SweepRequest, engine: Engine | None = None) -> None:
         self._request = request
         self.context = JobContext(
             request.output.location, request.versions, request.pass_folders, force=request.force
         )
         self._is_here = request.is_conversion or is_local(request.config.address)
         self._stale: Sequence[Job] = ()
+        self._given = engine
         self._engine: Engine | None = None
         # In a new folder all is to do, so processes can load while the driver does.
         if self._is_here and not Path(request.output.ledger).exists():
@@ -90,7 +91,7 @@ class Scheduler:
             remove_node_folder(self.context.token)
 
     def _started(self) -> Engine:
-        self._engine = self._engine or self._chosen_engine()
+        self._engine = self._engine or self._given or self._chosen_engine()
         return self._engine
 
     def _chosen_engine(self) -> Engine:

@@ -267,3 +267,11 @@ def test_a_trial_that_fails_costs_no_gear(mishap, cause, tmp_path, monkeypatch):
     converted = convert(tokens("y = Relu(x)"), tmp_path, dim=sizes, check_padding=True)
     [found] = converted.assert_passed().row.padding
     assert (found.safe, found.cause) == (None, cause)
+
+
+@pytest.mark.parametrize(("last", "safe"), [("Neg(m)", True), ("Softmax(m)", False)])
+def test_a_pin_along_the_padded_dim_follows_it(last, safe, tmp_path):
+    text = f"g (float[n] x, float[n] s) => (float[n] y) {{ m = Mul(x, s)  y = {last} }}"
+    options = {"dim": {"n": [4, 8]}, "pin": {"s": 0.1}, "check_padding": True}
+    [found] = convert(parse(text), tmp_path, **options).assert_passed().row.padding
+    assert (found.input, found.safe) == ("x", safe)

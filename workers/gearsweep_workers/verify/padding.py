@@ -16,6 +16,7 @@ from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.contract.rows import Crop, Padding
 from gearsweep_workers.ir.dtypes import InputShapes, Type
 from gearsweep_workers.ir.graph import Model
+from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.request.varying import VaryingDim, varying_dims
 from gearsweep_workers.runtimes import tolerances
@@ -146,7 +147,8 @@ class PaddingCheck:
         for name, axis in set(dim.places):
             dims = Type(shape=shapes[name]).dims
             shapes[name] = (*dims[:axis], dims[axis] - (full - size), *dims[axis + 1 :])
-        made = factory.source.make(Gear(factory.model, shapes, pinned=gear.pinned))
+        pinned = _with_pins_shortened(gear.pinned, factory.model, dim, full, size)
+        made = factory.source.make(Gear(factory.model, shapes, pinned=pinned))
         small = Gear(made.standard, made.shapes, pinned=made.pinned)
         runner = SourceRunner(small.model, partial(self._loader.session, small.model))
         maker = FeedMaker(small, factory.model, options.values, factory.plan.ranges)
@@ -251,6 +253,20 @@ def _with_constant_sums(
             places[one] += wholes
             places[other] += wholes
     return [dim._replace(places=own) for dim, own in zip(dims, places, strict=True)]
+
+
+def _with_pins_shortened(
+    pinned: Mapping[str, Array], source: Model, dim: VaryingDim, full: int, size: int
+) -> dict[str, Array]:
+    """A pin along the same dim, such as BERT's token types, is as long as the inputs are."""
+    names = {(source.type(name).shape or ())[axis] for name, axis in dim.places}
+
+    def shortened(name: str, value: Array) -> Array:
+        axes = zip(source.type(name).shape or (), value.shape, strict=False)
+        is_moved = (not isinstance(own, int) and own in names and n == full for own, n in axes)
+        return value[(*(slice(size if moves else None) for moves in is_moved), ...)]
+
+    return {name: shortened(name, value) for name, value in pinned.items()}
 
 
 def _in_ports_of(gear: Gear, found: Padding) -> Padding:
