@@ -87,7 +87,7 @@ class Progress:
         if verdicts:
             counts = (f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
             lines.append(f"Verification: {', '.join(counts)}")
-        lines += _backends(sweep)
+        lines += _kinds_of_gear(stored["gears"]) + _backends(sweep) + _blockers(sweep)
         if spared := [counted(count, what) for what, count in self._kept.items() if count]:
             lines.append(f"Kept {' and '.join(spared)} of gears that did not change")
         lines += _causes(sweep) if models[Status.FAILED] else []
@@ -121,16 +121,36 @@ def _say(stream: TextIO, *lines: str) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def _kinds_of_gear(gears: StoredTable) -> list[str]:
+    steps = sum(bool(path and context) for path, context in gears.rows("path", "context"))
+    tails = sum(map(bool, gears.values("tail_path")))
+    lines = [f"Step gears: {steps}, for gearsweep.Runner(folder).generate"] * bool(steps)
+    return lines + [f"Tails for the host: {tails}; see tail_path"] * bool(tails)
+
+
 def _backends(sweep: Sweep) -> list[str]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, kind, verdict in sweep.stored["backends"].rows(
-        "backend", "error_kind", "verification"
-    ):
+    partly: Counter[str] = Counter()
+    columns = "backend", "error_kind", "verification", "cpu_nodes"
+    for name, kind, verdict, on_cpu in sweep.stored["backends"].rows(*columns):
         counts[name][Status.FAILED if kind and verdict != Verdict.MISMATCH else verdict] += 1
+        partly[name] += bool(on_cpu)
     return [
         f"Back end {name}: {', '.join(f'{n} {outcome}' for outcome, n in found.most_common())}"
+        + f"; {partly[name]} with nodes on the CPU" * bool(partly[name])
         for name, found in counts.items()
     ]
+
+
+def _blockers(sweep: Sweep) -> list[str]:
+    from gearsweep.results.blockers import blockers
+
+    lines = (
+        f"Not on the NPU: {each.op} in {counted(len(each.models), 'model')}, "
+        f"{some(each.fates)}: {some(each.models)}"
+        for each in blockers(sweep)
+    )
+    return _first_few(lines, "Not on the NPU: {} more operators: see blocked_nodes and cpu_nodes")
 
 
 def _causes(sweep: Sweep) -> list[str]:

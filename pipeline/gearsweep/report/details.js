@@ -35,6 +35,7 @@ const BACKEND_COLUMNS = [
   ["Gear", "", (row) => `${row.gear}`],
   ["Back end", "", (row) => [row.backend, row.version].filter(Boolean).join(" ")],
   ["Result", "", resultBadge],
+  ["On the CPU", "numeric", (row) => number(row.cpu_nodes?.length)],
   ["Largest error", "numeric", (row) => `${row.max_error ?? ""}`],
   ["Latency", "numeric", (row) => duration(row.latency_seconds)],
   ["Metrics", "ports", (row) => lines(row.metrics.map((pair) => pair.join(" ")))],
@@ -55,8 +56,32 @@ function gearNotes(gear) {
   const causes = gear.dynamic_causes.length ? `: ${gear.dynamic_causes.join("; ")}` : "";
   const dynamic = `${counted(gear.dynamic_tensors, "tensor")} stayed dynamic${causes}`;
   const kept = gear.kept && `kept from an earlier run: its ${[...gear.kept].join(" and its ")}`;
-  return [doubt(gear), gear.dynamic_tensors && dynamic, kept, ...gear.notes, ...precisionNotes(gear)];
+  return [
+    doubt(gear),
+    gear.context && stepNote(gear),
+    gear.tail_path && `the host runs its tail, ${gear.tail_path}`,
+    ...nodeNotes(gear.blocked_nodes, ({ op, fate, reason }) => `${op}, ${FATES[fate]}: ${reason}`),
+    gear.dynamic_tensors && dynamic,
+    kept,
+    ...gear.notes,
+    ...precisionNotes(gear),
+  ];
 }
+
+const FATES = { refused: "which the target refuses", cpu: "on the CPU", wrong: "which it gets wrong" };
+
+const stepNote = ({ context, chunk }) =>
+  chunk
+    ? `a step gear for ${counted(chunk, "new token")}, in a context of ${number(context)}`
+    : "turns the encoder's states into rows for the step gears";
+
+// One line for the nodes of which the same is said.
+const nodeNotes = (nodes, said) =>
+  [...Map.groupBy(nodes ?? [], said)].map(
+    ([text, alike]) => `${number(alike.length)} × ${text} (${alike.map(({ name }) => name).join(", ")})`,
+  );
+
+const backendNotes = (row) => [doubt(row), ...nodeNotes(row.cpu_nodes, ({ type }) => `${type} on the CPU`)];
 
 function precisionNotes(gear) {
   if (!gear.precision) return [];
@@ -151,6 +176,6 @@ function modelDetails(model, filter) {
     command(model.reproduce),
     float32Cure(model),
     rowTable(rows("gears"), GEAR_COLUMNS, gearNotes),
-    rowTable(rows("backends"), BACKEND_COLUMNS, (row) => [doubt(row)]),
+    rowTable(rows("backends"), BACKEND_COLUMNS, backendNotes),
   ];
 }

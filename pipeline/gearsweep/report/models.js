@@ -80,7 +80,7 @@ function sortBy(column) {
   view.set({ sort: (descends ? "-" : "") + column.title.toLowerCase() });
 }
 
-function modelTable(models, filters, { failures }) {
+function modelTable(models, filters, { failures, blockers }) {
   models
     .toSorted((a, b) => NAME_ORDER.compare(a.model, b.model))
     .forEach((model, rank) => (model.rank = rank));
@@ -115,7 +115,8 @@ function modelTable(models, filters, { failures }) {
 
   function selected() {
     const terms = folded(view.get("search")).split(/\s+/).filter(Boolean);
-    const named = view.get("model") ? [view.get("model")] : failures[view.get("cause")]?.models;
+    const group = failures[view.get("cause")] ?? blockers.find(({ op }) => op === view.get("op"));
+    const named = view.get("model") ? [view.get("model")] : group?.models;
     const [names, { count } = {}] = [named && new Set(named), filter()];
     return models.filter(
       (model) =>
@@ -158,7 +159,7 @@ function modelTable(models, filters, { failures }) {
   const placeholder = "Search names, errors, verdicts and input shapes";
   // One search is one step for Back, however many letters it has.
   const oninput = () =>
-    view.set({ search: search.value, model: "", cause: "" }, { replace: view.get("search") });
+    view.set({ search: search.value, model: "", cause: "", op: "" }, { replace: view.get("search") });
   const search = h("input", { type: "search", placeholder, "aria-label": placeholder, oninput });
   const head = MODEL_COLUMNS.map((column) =>
     h(
@@ -167,7 +168,7 @@ function modelTable(models, filters, { failures }) {
       h("button", {}, column.title),
     ),
   );
-  view.watch(["search", "show", "cause", "model", "sort"], refresh);
+  view.watch(["search", "show", "cause", "op", "model", "sort"], refresh);
   view.watch(["open"], () => openers.forEach((follow) => follow(view.getAll("open"))));
 
   // A link may arrive in a tab that is open already.

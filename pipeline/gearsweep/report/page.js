@@ -168,6 +168,22 @@ function failuresSection({ failures: groups, causes }) {
   );
 }
 
+function blockersSection(blockers) {
+  const row = ({ op, fates, count, models }) =>
+    h(
+      "tr",
+      {},
+      h("td", {}, h("button", { class: "link", onclick: () => jump({ op }) }, op)),
+      h("td", { class: "numeric" }, counted(count, "model")),
+      h("td", { class: "cause" }, fates.join(", ")),
+      h("td", {}, h("div", { class: "names" }, models.slice(0, MOST_NAMED).map(modelLink))),
+    );
+  const body = h("tbody");
+  const more = pager(body, 10, row).show(blockers);
+  const table = h("div", { class: "card scroll" }, h("table", { class: "stacks" }, body), more);
+  return section("blockers", "Not on the NPU", "the operators that block the most models", table);
+}
+
 function about({ versions, settings }) {
   const libraries = Object.entries(versions).map((pair) => pair.join(" "));
   const config = h(
@@ -220,6 +236,7 @@ function main() {
     tiles(data, models, filters),
     data.baseline && changesSection(data.baseline),
     data.failures.length > 0 && failuresSection(data),
+    data.blockers.length > 0 && blockersSection(data.blockers),
     h("section", { id: "charts", class: "charts" }, charts),
     table,
     about(data),

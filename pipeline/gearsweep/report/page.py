@@ -18,6 +18,7 @@ from gearsweep.changes.kinds import ChangeKind, Thresholds
 from gearsweep.common.batches import json_pieces
 from gearsweep.report import timing
 from gearsweep.report.listing import listed_models, totals
+from gearsweep.results.blockers import Blocker, blockers
 from gearsweep.results.failures import FailureGroup, failure_groups
 from gearsweep.results.flat_rows import ports_text, rows
 from gearsweep.results.padding import by_dim, verdict_text
@@ -67,6 +68,10 @@ _GEAR_COLUMNS = (
     "narrow_flop_share",
     "kept_nodes",
     "needs_float32",
+    "blocked_nodes",
+    "tail_path",
+    "context",
+    "chunk",
 )
 _BACKEND_COLUMNS = (
     "model",
@@ -80,6 +85,7 @@ _BACKEND_COLUMNS = (
     "max_error",
     "latency_seconds",
     "metrics",
+    "cpu_nodes",
 )
 
 
@@ -100,6 +106,7 @@ def write_report(
         "settings": json.loads(json.dumps(sweep.settings), parse_constant=str),  # As for max_error.
         "totals": totals(sweep),
         "unlisted": len(sweep.stored["models"]) + missing - len(listed),
+        "blockers": [_group(each, listed) for each in blockers(sweep)],
         "causes": len(failures),
         "failures": [_group(group, listed) for group in failures if group.models[0] in listed],
     }
@@ -121,7 +128,7 @@ def write_report(
     return location
 
 
-def _group(group: FailureGroup, listed: Container[str]) -> dict[str, Any]:
+def _group(group: FailureGroup | Blocker, listed: Container[str]) -> dict[str, Any]:
     models = [name for name in group.models if name in listed]
     return vars(group) | {"count": len(group.models), "models": models}
 

@@ -32,7 +32,7 @@ const view = {
 };
 addEventListener("hashchange", view.redraw);
 
-const EVERY_MODEL = { search: "", show: "", cause: "", model: "", open: "" };
+const EVERY_MODEL = { search: "", show: "", cause: "", op: "", model: "", open: "" };
 
 // Narrows the table of models, and takes the reader and the keyboard there.
 function jump(selection) {

@@ -10,9 +10,17 @@ from playwright.sync_api import expect, sync_playwright
 
 import gearsweep
 from gearsweep.cli.commands import commands
+from gearsweep.commands.progress import Progress
 from gearsweep.report import listing
 from gearsweep.results import tables
-from gearsweep_workers.contract.rows import BackendRow, KeptNode, Padding, Port
+from gearsweep_workers.contract.rows import (
+    BackendRow,
+    BlockedNode,
+    CpuNode,
+    KeptNode,
+    Padding,
+    Port,
+)
 from support.narrow_cases import BREAKING
 from support.sweep_rows import AWKWARD_TEXT, backend, failure, gear, model, through, write_results
 from support.zoos import make_zoo, write
@@ -160,7 +168,7 @@ def test_back_ends_have_their_totals_and_their_rows(report):
     assert "Back end npu21 passed · 1 failed" in page.text_content("#totals")
     page.click("tr.model")
     cells = page.locator("table.gears").nth(1).locator("td").all_text_contents()
-    assert cells[:6] == ["0", "npu 1", "passed", "", "2 ms", f"{AWKWARD_TEXT} 3"]
+    assert cells[:7] == ["0", "npu 1", "passed", "", "", "2 ms", f"{AWKWARD_TEXT} 3"]
 
 
 def opened(page):
@@ -490,3 +498,40 @@ def test_badges_have_the_contrast_that_small_text_needs(report, scheme):
     badges = page.locator(".badge").all()
     assert len({each.get_attribute("class") for each in badges}) == 4
     assert min(each.evaluate(CONTRAST) for each in badges) >= 4.5
+
+
+def test_what_an_npu_leaves_is_ranked_in_the_report_and_the_summary(report, tmp_path, capsys):
+    def blocked(*ops):
+        return [BlockedNode(f"n{at}", op, "cpu", "it has no kernel") for at, op in enumerate(ops)]
+
+    tail = {"path": "models/b/gear_0.onnx", "tail_path": "models/b/tail_0.onnx"}
+    step = {"path": "models/d/gear_0.onnx", "context": 1024, "chunk": 128}
+    page = report(
+        [
+            model(gear(1, blocked_nodes=blocked("Det", "Det", "Det", "TopK")), name="a"),
+            model(gear(1, blocked_nodes=blocked("TopK"), **tail), name="b"),
+            model(through(backend(cpu_nodes=[CpuNode(AWKWARD_TEXT, "TopK")])), name="c"),
+            model(gear(1, **step), name="d"),
+        ]
+    )
+    rows = page.locator("#blockers tr")
+    assert [row.locator("td").all_text_contents()[:3] for row in rows.all()] == [
+        ["TopK", "3 models", "on the CPU, on the CPU in npu"],
+        ["Det", "1 model", "on the CPU"],
+    ]
+    page.get_by_role("button", name="TopK").click()
+    assert listed(page) == ["a", "b", "c"]
+    page.goto(page.url.partition("#")[0] + "#open=a&open=b&open=c&open=d")
+    expect(page.locator(".details:visible")).to_have_count(4)
+    notes = page.locator(".details .note").all_text_contents()
+    assert "3 \N{MULTIPLICATION SIGN} Det, on the CPU: it has no kernel (n0, n1, n2)" in notes
+    assert f"1 \N{MULTIPLICATION SIGN} TopK on the CPU ({AWKWARD_TEXT})" in notes
+    assert "the host runs its tail, models/b/tail_0.onnx" in notes
+    assert "a step gear for 128 new tokens, in a context of 1,024" in notes
+
+    Progress(is_shown=True).summarise(gearsweep.load(tmp_path / "new"), 0)
+    said = capsys.readouterr().out
+    assert (
+        "Back end npu: 1 passed; 1 with nodes on the CPU\nNot on the NPU: TopK in 3 models" in said
+    )
+    assert "Step gears: 1" in said and "Tails for the host: 1" in said
