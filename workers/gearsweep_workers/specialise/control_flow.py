@@ -20,7 +20,7 @@ from gearsweep_workers.specialise.typed_node import LONGEST_ARGUMENT, Fact, type
 if TYPE_CHECKING:
     from gearsweep_workers.specialise.specialiser import Handler, Specialiser
 
-_MAX_UNROLLED_TRIPS = 512
+MAX_UNROLLED_TRIPS = 512
 _MAX_UNROLLED_NODES = 200_000
 
 
@@ -162,7 +162,9 @@ def _loop(specialiser: Specialiser, node: Node) -> bool:
     inner = (specialiser.types[name] for each in body.nodes for name in each.outputs if name)
     varies = not all(value.is_static for value in (*types, *inner))
     predictable = enters and (count is not None or not trips)
-    if not (varies and predictable and _unroll(specialiser, node, ports, count)):
+    if varies and predictable and (results := unrolled(specialiser, node, ports, count)):
+        specialiser.bind_all(node.outputs, results)
+    else:
         _keep_but_for(specialiser, node.replace(graphs={"body": body}), types, steady)
     return True
 
@@ -209,8 +211,10 @@ def _steady_sizes(specialiser: Specialiser, node: Node, ports: LoopPorts) -> lis
     return steady
 
 
-def _unroll(specialiser: Specialiser, node: Node, ports: LoopPorts, count: int | None) -> bool:
-    """Write out a loop whose shapes change from trip to trip, if that makes them all static."""
+def unrolled(
+    specialiser: Specialiser, node: Node, ports: LoopPorts, count: int | None
+) -> tuple[str, ...]:
+    """Write out a loop, if that makes all its shapes static, and return its results or none."""
     graph, carried = node.graphs["body"], list(node.inputs[ports.carried_in])
     size = len(list(defined_names(graph)))
     scanned: list[list[str]] = [[] for _ in graph.outputs[ports.items]]
@@ -218,22 +222,21 @@ def _unroll(specialiser: Specialiser, node: Node, ports: LoopPorts, count: int |
         trip, goes_on = 0, True
         while goes_on and trip != count:
             specialiser.unrolled_nodes += size
-            if trip >= _MAX_UNROLLED_TRIPS or specialiser.unrolled_nodes > _MAX_UNROLLED_NODES:
-                return False
+            if trip >= MAX_UNROLLED_TRIPS or specialiser.unrolled_nodes > _MAX_UNROLLED_NODES:
+                return ()
             given = map(specialiser.constant, _counter_and_flag(specialiser, graph, trip))
             results = specialiser.inline_copy(graph, [*given, *carried], f"_trip{trip}")
             condition = specialiser.scalar(results[0])
             unsized = {name for name in results[1:] if not specialiser.types[name].is_static}
             if condition is None or not unsized <= specialiser.sequences.keys():
-                return False
+                return ()
             carried = results[ports.carried_out]
             for items, item in zip(scanned, results[ports.items], strict=True):
                 items.append(specialiser.op("Unsqueeze", item, axes=[0]))
             trip, goes_on = trip + 1, bool(condition)
         results = carried + [specialiser.op("Concat", *items, axis=0) for items in scanned]
     specialiser.nodes += nodes
-    specialiser.bind_all(node.outputs, results)
-    return True
+    return tuple(results)
 
 
 def _scan(specialiser: Specialiser, node: Node) -> bool:

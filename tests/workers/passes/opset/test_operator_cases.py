@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
@@ -52,6 +53,10 @@ def outcome(case, opset, tmp_path):
     outputs = [plain(value) for value in case.data_sets[0][1]]
     if case.name.startswith(AS_THE_RUNTIME):
         outputs = by_runtime(model, feeds)
+    if case.name.startswith("test_dft_inverse") and opset < 17:
+        # The case stores 1.9e-7 for a 0 and allows 1e-7, so the product is held to the true value.
+        exact = np.fft.ifft(feeds["x"] @ np.array([1, 1j]), axis=1)
+        outputs = [np.stack([exact.real, exact.imag], -1).astype(np.float32)]
     if gives(outputs, by_runtime, gear, feeds, case):
         return "right"
     if gives(outputs, by_runtime, model, feeds, case):

@@ -18,6 +18,7 @@ from gearsweep_workers.passes.opset import (
     layers,
     quantisation,
     retired,
+    signals,
 )
 from gearsweep_workers.passes.opset.translator import Inexpressible, Rule, Rules, Translator
 
@@ -83,8 +84,13 @@ DOWN: Rules = {
         ("RoiAlign", images.unshifted_roi_align),
         (_SCATTERS, _lacking("add", "mul")),
     ),
-    17: table(("LayerNormalization", layers.layer_normalization)),
+    17: table(
+        ("DFT", signals.dft_as_product),
+        ("LayerNormalization", layers.layer_normalization),
+        ("STFT", signals.stft_as_convolution),
+    ),
     18: table(
+        ("Col2Im", signals.col2im_as_convolutions),
         ("LpPool", images.undilated_pool),
         ("OptionalGetElement OptionalHasElement", indexing.element_of_optional),
         ("Pad", indexing.pad_of_all_axes),

@@ -39,8 +39,15 @@ def quantize(to: Translator, node: Node) -> Outcome:
     node = _per_tensor(to, node.replace((data, scale, zero), attrs=attrs))
     if attrs.get("precision") or _is_expressible(to, node, dtype):
         return node
+    _remark(to, node)
+    return quantized_in_floats(to, node, dtype)
+
+
+def quantized_in_floats(to: Translator, node: Node, dtype: int) -> str:
+    if dtype not in INTEGERS:
+        raise Inexpressible("it rounds to a narrow float")
     scale, zero = _as_floats(to, node)
-    steps = to.say("Round", to.say("Div", to.cast(data, DType.FLOAT), scale))
+    steps = to.say("Round", to.say("Div", to.cast(node.inputs[0], DType.FLOAT), scale))
     steps = to.say("Add", steps, zero) if zero else steps
     count = 2 ** byte_count(dtype, 8)
     least = -count // 2 * _is_signed(dtype)
@@ -58,10 +65,20 @@ def dequantize(to: Translator, node: Node) -> Outcome:
     node = _per_tensor(to, node.replace((data, scale, zero), attrs=attrs))
     if _is_expressible(to, node, to.dtype(data)):
         return node
+    _remark(to, node)
+    return dequantized_in_floats(to, node)
+
+
+def dequantized_in_floats(to: Translator, node: Node) -> str:
+    data, scale, _ = node.inputs
     factor, zero = _as_floats(to, node)
     steps = to.cast(data, DType.FLOAT)
     steps = to.say("Sub", steps, zero) if zero else steps
-    return to.cast(to.say("Mul", steps, factor), attrs.get("output_dtype") or to.dtype(scale))
+    return to.cast(to.say("Mul", steps, factor), node.attrs.get("output_dtype") or to.dtype(scale))
+
+
+def _remark(to: Translator, node: Node) -> None:
+    to.remarks[f"a {node.op} that opset {to.opset} lacks is written as arithmetic"] = None
 
 
 def _is_signed(dtype: int) -> bool:
@@ -110,7 +127,6 @@ def _is_expressible(to: Translator, node: Node, dtype: int) -> bool:
 
 def _as_floats(to: Translator, node: Node) -> list[str]:
     """Return the scale and the zero point, in shapes that broadcast to the data's."""
-    to.remarks[f"a {node.op} that opset {to.opset} lacks is written as arithmetic"] = None
     data, axis, block = node.inputs[0], node.attrs.get("axis", 1), node.attrs.get("block_size")
 
     def spread(value: str) -> str:

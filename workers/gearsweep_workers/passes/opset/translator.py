@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 from onnx import defs
 
@@ -93,6 +94,19 @@ class Translator(Specialiser):
 
     def cast(self, value: str, dtype: int) -> str:
         return self.say("Cast", value, to=int(dtype))
+
+    def reshaped(self, value: str, dims: Sequence[int]) -> str:
+        if self.dims(value) == list(dims):
+            return value
+        if 0 in dims:
+            return self.like(value, np.zeros(dims))
+        return self.say("Reshape", value, shape=list(dims))
+
+    def swapped(self, value: str, view: Sequence[int]) -> str:
+        """View a value in four dims, and swap the middle two. A Reshape is to follow."""
+        if 1 in view[1:3]:
+            return value
+        return self.say("Transpose", self.reshaped(value, view), perm=[0, 2, 1, 3])
 
     def dtype(self, value: str) -> int:
         if not (dtype := self.types[value].dtype):
