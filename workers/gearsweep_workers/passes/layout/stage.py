@@ -34,6 +34,7 @@ from gearsweep_workers.passes.layout.reshapes import follow_neighbours, split_re
 from gearsweep_workers.passes.layout.rules import LayoutPlan
 from gearsweep_workers.passes.layout.target import Target, load_target
 from gearsweep_workers.passes.stage import Stage, StageContext
+from gearsweep_workers.passes.target.npu import load_npu
 from gearsweep_workers.request.names import keys_by_name, named_by
 
 PortLayouts = str | Mapping[str, str] | None
@@ -64,10 +65,18 @@ class LayoutResult:
 
 def stages(context: StageContext) -> list[Stage]:
     target = load_target(context.options.layout)
+    # By default Transposes are only moved and joined, which must not undo what suits an NPU.
+    is_exact = context.options.layout == "onnx" and not context.options.io_layout
+    npu = context.options.target and load_npu(context.options.target)
 
     @lru_cache(maxsize=1)  # The precision stage looks ahead, and verification reuses its run.
     def result(model: Model) -> LayoutResult:
-        return apply_layout(model, target, context.options.io_layout)
+        laid = apply_layout(model, target, context.options.io_layout)
+        if is_exact and npu and len([*npu.blocked(laid.model)]) > len([*npu.blocked(model)]):
+            return LayoutResult(
+                model, *count_conversions(model) * 2, port_formats=laid.port_formats
+            )
+        return laid
 
     def laid_out(gear: Gear) -> Gear:
         laid = result(gear.model)
@@ -81,8 +90,6 @@ def stages(context: StageContext) -> list[Stage]:
             port_formats=laid.port_formats,
         )
 
-    # With no target, Transposes are only moved and cancelled.
-    is_exact = context.options.layout == "onnx" and not context.options.io_layout
     return [Stage("layout", laid_out, is_exact=is_exact)]
 
 

@@ -1,7 +1,7 @@
 """What an NPU's compiler takes. It is data: a TOML file, which may extend a built-in one."""
 
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterator
 from difflib import get_close_matches
 from enum import StrEnum
 from functools import lru_cache
@@ -14,6 +14,7 @@ from onnx import defs
 from gearsweep_workers.contract.options import OPSETS
 from gearsweep_workers.ir.dtypes import DType, dtype_name
 from gearsweep_workers.ir.graph import Model, Node
+from gearsweep_workers.ops.operators import QUANTISERS, is_random
 from gearsweep_workers.passes.target.forms import FORMS, values_of
 
 BUILT_IN = ("qnn", "rknn", "ascend")
@@ -79,6 +80,22 @@ class Npu(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.rank and rank_of(node, model) > self.rank:
             return Rule(Fate.CPU, f"its rank is over {self.rank}")
         return _FINE
+
+    def blocked(self, model: Model) -> Iterator[tuple[Node, Rule]]:
+        """Yield the nodes that the NPU will not run rightly, each with its rule."""
+        folded: set[str] = set()
+        for node in model.graph.walk():
+            if is_folded(node, model.constants, folded):
+                folded.update(node.outputs)
+            elif (rule := self.rule_for(node, model)).fate is not Fate.FINE:
+                yield node, rule
+
+
+def is_folded(node: Node, constants: Container[str], folded: Container[str]) -> bool:
+    """Say whether a compiler works a node out ahead. It keeps a weight's quantisers."""
+    if node.domain or node.graphs or node.op in QUANTISERS or is_random(node):
+        return False
+    return all(name in constants or name in folded for name in node.inputs if name)
 
 
 def rank_of(node: Node, model: Model) -> int:
