@@ -16,3 +16,7 @@ def check_options(options: ModelOptions) -> None:
         from gearsweep_workers.passes.layout.target import load_target
 
         load_target(options.layout)
+    if options.target is not None:
+        from gearsweep_workers.passes.target.stage import check_target
+
+        check_target(options)

@@ -6,6 +6,7 @@ from gearsweep_workers.ir.dtypes import HALVES
 from gearsweep_workers.passes.layout import stage as layout
 from gearsweep_workers.passes.opset import stage as opset
 from gearsweep_workers.passes.stage import Stage, StageContext
+from gearsweep_workers.passes.target import stage as target
 from gearsweep_workers.passes.user import stage as user
 from gearsweep_workers.sources.source import GearFactory
 
@@ -13,10 +14,12 @@ from gearsweep_workers.sources.source import GearFactory
 def gear_stages(factory: GearFactory, context: StageContext) -> list[Stage]:
     return [
         Stage("gears", factory.source.make, is_exact=True),
+        *target.stages(context),
         *opset.stages(context),
         *user.stages(context),
         *_precision(factory, context),
         *layout.stages(context),
+        *target.last_stages(context),
     ]
 
 

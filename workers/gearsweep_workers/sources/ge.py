@@ -43,7 +43,8 @@ class GraphSource(GeSource):
     ) -> GearFactory | StoredGears:
         model, has_layout = self.model, options.layout != "onnx" or options.io_layout
         changes_nodes = options.passes or options.out_nodes or options.sets_precision
-        needs_gears = has_layout or options.emit == "onnx" or options.opset or changes_nodes
+        needs_onnx = options.emit == "onnx" or options.opset or options.target
+        needs_gears = has_layout or needs_onnx or changes_nodes
         if held := self.compiled_gears():
             if options.changes_ports:
                 raise Unsupported("a multi-batch graph takes no cut or pin: start from its source")

@@ -17,12 +17,15 @@ from gearsweep_workers.passes.gear import Gear
 from gearsweep_workers.passes.merge.onnx import merge_gears
 from gearsweep_workers.passes.shapes.goldens import Goldens
 from gearsweep_workers.passes.shapes.maker import GearMaker
+from gearsweep_workers.passes.target.npu import Npu, load_npu
 from gearsweep_workers.request.plan import plan_gears
 from gearsweep_workers.sources.source import GearFactory, GearWriter, Runnable, Source
 
 
 def onnx_writer(folder: Path, options: ModelOptions) -> OnnxWriter:
-    return OnnxWriter(folder, embed_weights=options.weights == "embedded", opset=options.opset)
+    npu = Npu() if options.target is None else load_npu(options.target)
+    embeds = options.weights == "embedded" or npu.embedded_weights
+    return OnnxWriter(folder, embed_weights=embeds, opset=options.opset or npu.opset)
 
 
 class OnnxSource(Source):
