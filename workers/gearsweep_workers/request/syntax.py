@@ -38,6 +38,7 @@ class Request:
     batches: list[Values]
     images: list[Values]
     dims: list[Values]
+    chunks: Values = ()
 
     @property
     def has_gear_flag(self) -> bool:
@@ -60,8 +61,9 @@ def parse_request(options: ModelOptions) -> Request:
     _check_named_dims(options.dim)
     _check_explicit_gears(options)
     _check_traffic(options)
-    request = _parse_session(options) if _is_set(options, "ge") else _parse_flags(options)
+    request = _parse_session(options) if is_set(options, "ge") else _parse_flags(options)
     factors: list[Sized] = [request.batches, request.images, request.dims, options.gears]
+    factors.append(request.chunks)
     factors += [range(options.max_gears)] if options.traffic else []
     count = math.prod(len(factor) or 1 for factor in (*factors, *options.dim.values()))
     if count > MAX_GEARS:
@@ -70,12 +72,12 @@ def parse_request(options: ModelOptions) -> Request:
     return request
 
 
-def _is_set(options: ModelOptions, key: str) -> bool:
+def is_set(options: ModelOptions, key: str) -> bool:
     return bool(getattr(options, key) != getattr(ModelOptions(), key))
 
 
 def _check_combination(options: ModelOptions) -> None:
-    given = [key for key in (*COMPANIONS, "input_shape", "dim") if _is_set(options, key)]
+    given = [key for key in (*COMPANIONS, "input_shape", "dim") if is_set(options, key)]
     companions = dict(COMPANIONS)
     if not any(isinstance(size, list) for gear in options.gears for size in gear.values()):
         companions["gears"] = {"dim", "dynamic_batch_size"}  # These fill the dims that are left.
@@ -140,9 +142,24 @@ def _parse_flags(options: ModelOptions) -> Request:
     if (text := options.dynamic_dims) is not None:
         pieces = _split(text, ";") if "," in text else filter(str.strip, text.split(";"))
         dims = _parse_gears("dynamic_dims", pieces, "1,128;4,256")
-    request = Request(flag, entries, batches, images, dims)
+    request = Request(flag, entries, batches, images, dims, _parse_chunks(options))
     _check_entries(request, "dynamic_dims", counted=not options.dim)
     return request
+
+
+def _parse_chunks(options: ModelOptions) -> Values:
+    if options.context is None:
+        if options.chunk is not None:
+            raise InvalidGear("chunk is for step gears: add context, as in --context 1024")
+        return ()
+    pieces = filter(str.strip, ("1" if options.chunk is None else options.chunk).split(","))
+    chunks = tuple(size for (size,) in _parse_gears("chunk", pieces, "1,128"))
+    if not all(0 < size < options.context for size in chunks):
+        raise InvalidGear(
+            f"chunk has {options.chunk or 1}, and each must be from 1 to one less than the context "
+            f"of {options.context}"
+        )
+    return chunks
 
 
 def _parse_session(options: ModelOptions) -> Request:
