@@ -91,8 +91,9 @@ class Records:
 
 def save(path: Path, value: object, place: Callable[[Tensor], object] | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
+    with (partial := path.with_name(f".{path.name}.partial")).open("wb") as file:
         _Saver(file, place).dump(value)
+    partial.replace(path)  # A node takes any record that it finds for a whole one.
 
 
 def load(path: Path, tensor_at: Callable[..., Tensor] | None = None) -> Any:

@@ -1,7 +1,7 @@
 """The tasks of one file, in order: [unpack ->] make -> verify -> finish -> compile -> publish.
 
 Each returns a `Report`, or a `Fork` of the tasks that follow. A model with little to verify and
-nothing to compile never leaves its first task.
+no back end never leaves its first task.
 """
 
 import os
@@ -118,8 +118,11 @@ def _finish(
 
 
 def _compile_all(worker: Worker, job: Job, draft: Draft) -> Report | Fork:
-    if not (planned := artifacts.planned(draft, job.settings.backends)):
-        return _publish(worker, job, [], replace(draft, artifacts=[]))
+    planned = artifacts.planned(draft, job.settings.backends)
+    publish = partial(_publish, draft=replace(draft, artifacts=planned))
+    if not planned:
+        # Once files have moved, the task that listed them must not be tried again.
+        return Fork([], Task(job, publish)) if draft.is_shared else publish(worker, job, [])
     folder, receipt = ModelFolder(worker.output, job.name), job.receipt()
     folder.check_room(receipt.following(worker.latest(job)), draft.build.paths)  # Before hours go.
     worker.call(job, steps.stage_kept, worker.workspace(job), planned)
@@ -127,7 +130,7 @@ def _compile_all(worker: Worker, job: Job, draft: Draft) -> Report | Fork:
     for each in (each for each in planned if not each.is_done):
         work = partial(_compile, artifact=each, draft=artifacts.part_of(draft, each))
         tasks.append(Task(job.bare(), work, answers_for_model=False, backend=each.backend))
-    return Fork(tasks, Task(job, partial(_publish, draft=replace(draft, artifacts=planned))))
+    return Fork(tasks, Task(job, publish))
 
 
 def _compile(worker: Worker, job: Job, artifact: Artifact, draft: Draft) -> Artifact:

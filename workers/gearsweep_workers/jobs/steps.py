@@ -62,9 +62,8 @@ def make(at: Place, member: Member, folder: ModelFolder, builds: Sequence[Build]
             return replace(_restaged(at, old, folder, builds), is_signed=is_done(old))
 
     draft = Draft(ModelResult(ModelRow(model=job.name)), settings.options)
-    data = fetching.hashed_data(
-        settings.options.data
-    )  # Before it is read, lest a change go unseen.
+    # Hashed before it is read, lest a change go unseen.
+    data = fetching.hashed_data(settings.options.data)
     with _opened(at, member, draft) as model:
         making.make(model, takes_samples=takes_samples)
         row, sides = draft.result.model, model.side_files
