@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from gearsweep.common.errors import UsageError
-from gearsweep_workers.contract.rows import GEARS_JSON, Padding, Port, TransposedPort
+from gearsweep_workers.contract.rows import GEARS_JSON, Cache, Padding, Port, TransposedPort
 
 Values = dict[str, Any]
 """Inputs or outputs by name."""
@@ -34,6 +34,9 @@ class ListedGear:
     pins: dict[str, Any]
     transposed_ports: list[TransposedPort]
     flops: int | None
+    context: int | None = None
+    chunk: int | None = None
+    caches: tuple[Cache, ...] = ()
 
     @cached_property
     def perms(self) -> dict[str, list[int]]:

@@ -1,7 +1,7 @@
 """`Runner`: a model's gears, called as their source would be."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy.typing as npt
 import onnxruntime
 
 from gearsweep.common.errors import UsageError
-from gearsweep.serving.catalogue import Catalogue, Fit, Values
+from gearsweep.serving.catalogue import Catalogue, Fit, ListedGear, Values
+from gearsweep.serving.generation import generate
 from gearsweep_workers.contract.rows import Port
 
 
@@ -36,7 +37,35 @@ class Runner:
         Return the outputs by name, cropped and in the source's layouts. Raise UsageError, with
         each gear's reason, if none fits.
         """
-        fit = self._catalogue.fit(feeds)
+        return self._run_fit(self._catalogue.fit(feeds), feeds)
+
+    def generate(
+        self,
+        ids: Any,
+        max_new_tokens: int,
+        *,
+        eos_token_id: int | Sequence[int] | None = None,
+        **feeds: Any,
+    ) -> list[Any]:
+        """Decode greedily with step gears, and return the new tokens, up to any `eos_token_id`.
+
+        `ids` is one prompt, or a batch of prompts of any lengths, for which a list each comes back.
+        `feeds` are an encoder's, such as `encoder_hidden_states`.
+        """
+
+        def run(gear: ListedGear, inputs: Values) -> Values:
+            return self._run_fit(Fit(gear, {}, {}), inputs)
+
+        is_batch = len(ids) and np.ndim(ids[0])
+        prompts = [np.asarray(prompt) for prompt in (ids if is_batch else [ids])]
+        if not all(x.ndim == 1 and x.size and x.dtype.kind in "iu" for x in prompts):
+            raise UsageError("a prompt is a list of one or more token ids")
+        ends = [] if eos_token_id is None else np.ravel(eos_token_id).tolist()
+        texts = [prompt.tolist() for prompt in prompts]
+        found = generate(self._catalogue.gears, run, texts, max_new_tokens, ends, feeds)
+        return found if is_batch else found[0]
+
+    def _run_fit(self, fit: Fit, feeds: Mapping[str, Any]) -> Values:
         inputs = {port.name: _to_gear(feeds[port.name], port, fit) for port in fit.gear.inputs}
         outputs = self._run_file(fit.gear.path, inputs)
         return {name: _from_gear(value, name, fit) for name, value in outputs.items()}

@@ -22,13 +22,15 @@ from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun, Session
 from gearsweep_workers.runtimes.ports import transposed
 from gearsweep_workers.runtimes.ties import Ranking
-from gearsweep_workers.sources.source import GearFactory, Source
+from gearsweep_workers.sources.source import GearFactory, Runnable, Source
+from gearsweep_workers.sources.steps import StepFactory
 from gearsweep_workers.verify.data import Data, Use
 from gearsweep_workers.verify.evidence import Evidence
 from gearsweep_workers.verify.feeds import STYLES, has_open_inputs
 from gearsweep_workers.verify.graph_file import GraphFile
 from gearsweep_workers.verify.rankings import find_ranking, ranked_outputs
 from gearsweep_workers.verify.reference import Expected
+from gearsweep_workers.verify.rollout import Rollout
 from gearsweep_workers.verify.runners import in_gear_ports, in_source_ports
 from gearsweep_workers.verify.verifier import Subject, Verifier
 
@@ -73,7 +75,7 @@ class VerifyStage:
 
     def inputs_and_source(self, gear: Gear, count: int) -> Inputs:
         """Return up to `count` sets of inputs in the source's ports: the user's, or else seeded."""
-        return self._verifier(gear).inputs(gear, count)
+        return (self._rollout or self._verifier(gear)).inputs(gear, count)
 
     def test_vector(self, path: Path, gear: Gear, row: GearRow) -> TestVector:
         """Return what to hold the gear's artifacts to, or raise Unsupported."""
@@ -87,7 +89,7 @@ class VerifyStage:
                 raise Unsupported(f"ONNX Runtime cannot run the gear: {error}") from None
             case = Expected(feeds, in_source_ports(outputs, gear), set(), _NO_SOURCE)
         else:
-            case = self._verifier(gear).expected(gear)
+            case = (self._rollout or self._verifier(gear)).expected(gear)
             if row.verification == Verdict.INCONCLUSIVE:
                 case = replace(case, doubt=row.verification_reason)
             outputs = transposed(case.steady, gear.port_perms)
@@ -151,6 +153,13 @@ class VerifyStage:
     def _loader(self) -> Loader:
         return Loader(self._emptied("forms"), self._threads)
 
+    @cached_property
+    def _rollout(self) -> Rollout | None:
+        if not isinstance(factory := self._factory, StepFactory):
+            return None
+        source = factory.runnable_reference(factory.asked()[0], partial(self._emptied, "source"))
+        return Rollout(factory.decoder, source, self._options, self._loader)
+
     def _verifier(self, gear: Gear) -> Verifier:
         guesses_sizes = has_open_inputs(gear.standard)
         key = gear.reference, guesses_sizes
@@ -172,6 +181,8 @@ class VerifyStage:
     def _check(
         self, path: Path, model: Model, gear: Gear, alone: Evidence | None = None
     ) -> Evidence:
+        if self._rollout:
+            return self._rollout.check(Runnable(path, model), gear)
         try:
             verifier = self._verifier(gear)
             written = self._factory.runnable_gear(path, model, gear, partial(self._emptied, "gear"))
