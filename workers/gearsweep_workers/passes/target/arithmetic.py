@@ -6,10 +6,13 @@ import numpy as np
 
 from gearsweep_workers.ir.dtypes import FLOATS, INTEGERS, DType
 from gearsweep_workers.ir.graph import Node
+from gearsweep_workers.ops.axes import worked_axes
 from gearsweep_workers.ops.operators import RESHAPES
 from gearsweep_workers.passes.opset.translator import Outcome
+from gearsweep_workers.passes.target.ranks import around
 from gearsweep_workers.passes.target.rewriter import Rewriter
 
+_LONGEST_SUM = 1024
 LOGIC = ("And", "Not", "Or", "Xor")
 _CARRIERS = (*RESHAPES, "Expand", "Gather", "GatherND", "Slice", "Tile", "Transpose")
 
@@ -106,6 +109,18 @@ def minimum_as_maximum(to: Rewriter, node: Node) -> Outcome:
     if to.dtype(node.inputs[0]) not in FLOATS:
         return node
     return to.say("Neg", to.say("Max", *(to.say("Neg", name) for name in node.inputs)))
+
+
+def running_sum_as_product(to: Rewriter, node: Node) -> Outcome:
+    data, dims = node.inputs[0], to.dims(node.inputs[0])
+    before, size, after = around(dims, worked_axes(to, node)[0])
+    if to.dtype(data) not in FLOATS or size > _LONGEST_SUM:
+        return node
+    to.remarks["a CumSum is a matrix product, which holds for finite numbers"] = None
+    terms = np.tri(size, k=-node.attrs.get("exclusive", 0))
+    matrix = to.like(data, terms if node.attrs.get("reverse") else terms.T)
+    rows = to.reshaped(to.swapped(data, [before, size, after, 1]), [before * after, size])
+    return to.reshaped(to.swapped(to.say("MatMul", rows, matrix), [before, after, size, 1]), dims)
 
 
 def mean_as_sum(to: Rewriter, node: Node) -> Outcome:

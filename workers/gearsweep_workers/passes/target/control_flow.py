@@ -40,6 +40,8 @@ def unrolled_scan(to: Rewriter, node: Node) -> Outcome:
 
 
 def both_branches(to: Rewriter, node: Node) -> Outcome:
+    if to.is_in_loop:  # Once the loop is written out, each trip may know its branch.
+        return node
     branches = node.graphs["then_branch"], node.graphs["else_branch"]
     if not all(_can_always_run(to, each) for branch in branches for each in branch.nodes):
         raise Inexpressible("its condition may guard a branch from inputs that it would fail on")

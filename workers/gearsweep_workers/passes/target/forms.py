@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gearsweep_workers.ir.dtypes import FLOATS, DType
+from gearsweep_workers.ir.dtypes import FLOATS
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ops.operators import is_dilated, schema
 
@@ -51,9 +51,7 @@ def _is_per_channel(node: Node, model: Model) -> bool:
 
 
 FORMS: dict[str, Callable[[Node, Model], bool]] = {
-    "allowzero": lambda node, _: bool(node.attrs.get("allowzero")),
     "constant-first": lambda node, model: node.input(0) in model.constants,
-    "cubic": lambda node, _: "cubic" in str(node.attrs.get("mode")),
     "dilated": lambda node, _: is_dilated(node),
     "dynamic": _is_dynamic,
     "empty": _is_empty,
@@ -62,6 +60,5 @@ FORMS: dict[str, Callable[[Node, Model], bool]] = {
     "non-standard": lambda node, model: bool(node.domain) or not schema(node.op, model.opsets[""]),
     "per-channel": _is_per_channel,
     "strided": _is_strided,
-    "to-bool": lambda node, _: node.attrs.get("to") == DType.BOOL,
     "variable-second": lambda node, model: node.input(1) not in model.constants,
 }

@@ -39,6 +39,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Of its first input."""
     rank_over: _Rank | None = None
     kernel_over: _Rank | None = None
+    attributes: dict[str, int | str] = {}
     forms: tuple[str, ...] = ()
 
     def covers(self, node: Node, model: Model) -> bool:
@@ -50,6 +51,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             (not self.types or dtype_name(model.type(node.input(0)).dtype) in self.types)
             and (self.rank_over is None or rank_of(node, model) > self.rank_over)
             and (self.kernel_over is None or max(kernel) > self.kernel_over)
+            and all(node.attrs.get(name) == value for name, value in self.attributes.items())
             and all(FORMS[form](node, model) for form in self.forms)
         )
 

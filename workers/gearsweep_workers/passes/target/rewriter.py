@@ -38,6 +38,7 @@ class Rewriter(Translator):
         self.npu = npu
         self.zeros_and_ones: set[str] = set()
         """The floats that stand for booleans."""
+        self.is_in_loop = False
         self._rewrites = rewrites
         self.so_far = self.as_model(gear.graph, self.types)
         self._folded: set[str] = set()
@@ -125,8 +126,12 @@ class Rewriter(Translator):
         return node.domain != RUNTIME_DOMAIN and super()._may_have_effects(node)
 
     def _write(self, node: Node) -> None:
-        count = len(self.nodes)
-        super()._write(node)
+        count, was_in_loop = len(self.nodes), self.is_in_loop
+        self.is_in_loop |= node.op == "Loop"
+        try:
+            super()._write(node)
+        finally:
+            self.is_in_loop = was_in_loop
         if len(self.nodes) > count and (kept := self.nodes[-1]).op == node.op:
             with self._reading(self.opset):
                 for rewrite in self._rewrites(self, kept):

@@ -26,6 +26,7 @@ _OF_BLOCKED_NODES: dict[str, list[Rewrite]] = table(
     ("Attention", [layers.attention_as_its_body]),
     ("AveragePool", [windows.average_as_convolution]),
     ("Col2Im", [signals.col2im_as_convolutions]),
+    ("CumSum", [arithmetic.running_sum_as_product]),
     ("DFT", [signals.dft_as_product]),
     ("DequantizeLinear", [quantisers.pair_as_clip, quantisers.in_floats]),
     ("Einsum", [einsum.as_products]),
