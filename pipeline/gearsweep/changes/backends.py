@@ -1,6 +1,6 @@
 """What changed in how the back ends take one model's gears."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from gearsweep_workers.contract.rows import Verdict
 from gearsweep_workers.contract.settings import Compiler
 
 BACKEND_FAILURES = {ChangeKind.NEWLY_WRONG, ChangeKind.NEWLY_REFUSED}
+_MOST_NAMED = 3
 
 
 class SweptBackend(NamedTuple):
@@ -24,6 +25,7 @@ class SweptBackend(NamedTuple):
     error_stage: str | None
     verification: str
     latency_seconds: float | None
+    cpu_nodes: list[dict[str, str]] | None
 
 
 ByName = Mapping[str, SweptBackend]
@@ -61,6 +63,9 @@ def backend_changes(
     """Yield each change to one gear: its kind, whether it is for the worse, and its detail."""
     for name, after in new.items():
         before = old.get(name)
+        if before and (fallen := _newly_on_cpu(before, after)):
+            rest = f" and {len(fallen) - _MOST_NAMED} more" if fallen[_MOST_NAMED:] else ""
+            yield ChangeKind.NEWLY_ON_CPU, True, f"{name}: {', '.join(fallen[:_MOST_NAMED])}{rest}"
         if not has_own_kind(after):
             continue
         if after.error_kind:
@@ -85,6 +90,16 @@ def backend_changes(
     for name, before in old.items():
         if not (name in new or same_request or before.error_kind):
             yield from _verdict_change(name, before.verification, Verdict.SKIPPED)
+
+
+def _newly_on_cpu(old: SweptBackend, new: SweptBackend) -> list[str]:
+    """Exporters and compilers rename nodes, so only a type of which there are more counts."""
+    if old.cpu_nodes is None or new.cpu_nodes is None:
+        return []
+    before, after = (Counter(node["type"] for node in each.cpu_nodes or ()) for each in (old, new))
+    known = {(node["type"], node["name"]) for node in old.cpu_nodes}
+    more = [(n["type"], n["name"]) for n in new.cpu_nodes if after[n["type"]] > before[n["type"]]]
+    return [f"{op} {name!r}" for op, name in [each for each in more if each not in known] or more]
 
 
 def _verdict_change(name: str, old: str, new: str) -> Iterator[tuple[ChangeKind, bool, str]]:

@@ -18,6 +18,7 @@ class ChangeKind(StrEnum):
     NEWLY_FAILING = "newly_failing"
     NEWLY_WRONG = "newly_wrong"
     NEWLY_REFUSED = "newly_refused"
+    NEWLY_ON_CPU = "newly_on_cpu"
     OUTPUTS_DRIFTED = "outputs_drifted"
     WEAKER_VERDICT = "weaker_verdict"
     PADDING_UNSAFE = "padding_unsafe"

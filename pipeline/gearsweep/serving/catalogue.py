@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,15 @@ class ListedGear:
     context: int | None = None
     chunk: int | None = None
     caches: tuple[Cache, ...] = ()
+    tail_path: str | None = None
+    tail_inputs: list[Port] = field(default_factory=list)
+    final_outputs: list[Port] = field(default_factory=list)
+
+    @cached_property
+    def fed(self) -> list[Port]:
+        """The source's inputs that the gear or its tail takes."""
+        own = {port.name for port in (*self.inputs, *self.outputs)}
+        return self.inputs + [port for port in self.tail_inputs if port.name not in own]
 
     @cached_property
     def perms(self) -> dict[str, list[int]]:
@@ -99,7 +108,7 @@ class Catalogue:
     @cached_property
     def _input_names(self) -> set[str]:
         pinned = {name for gear in self.gears for name in gear.pins}
-        return pinned | {port.name for gear in self.gears for port in gear.inputs}
+        return pinned | {port.name for gear in self.gears for port in gear.fed}
 
     @cached_property
     def _choosing_pins(self) -> set[str]:
@@ -151,7 +160,7 @@ def _check_pins(gear: ListedGear, feeds: Mapping[str, Any]) -> None:
 def _gaps(gear: ListedGear, feeds: Mapping[str, Any]) -> dict[tuple[str, int], int]:
     """Return how much longer the gear is than the feeds, on each fixed axis of its inputs."""
     gaps: dict[tuple[str, int], int] = {}
-    for port in gear.inputs:
+    for port in gear.fed:
         if port.name not in feeds:
             raise _Misfit(f"it needs {port.name!r}")
         if port.shape is not None and port.dtype != "composite":

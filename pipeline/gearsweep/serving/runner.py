@@ -32,10 +32,10 @@ class Runner:
         self._sessions: dict[str, onnxruntime.InferenceSession] = {}
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Run the cheapest gear that fits, on inputs in the source's layouts, padded if need be.
+        """Run the cheapest gear that fits, and its tail, on inputs in the source's layouts.
 
-        Return the outputs by name, cropped and in the source's layouts. Raise UsageError, with
-        each gear's reason, if none fits.
+        They are padded if need be. Return the outputs by name, cropped and in the source's
+        layouts. Raise UsageError, with each gear's reason, if none fits.
         """
         return self._run_fit(self._catalogue.fit(feeds), feeds)
 
@@ -68,6 +68,10 @@ class Runner:
     def _run_fit(self, fit: Fit, feeds: Mapping[str, Any]) -> Values:
         inputs = {port.name: _to_gear(feeds[port.name], port, fit) for port in fit.gear.inputs}
         outputs = self._run_file(fit.gear.path, inputs)
+        if fit.gear.tail_path:
+            inputs = {p.name: _to_tail(outputs, feeds, p, fit) for p in fit.gear.tail_inputs}
+            outputs |= self._run_file(fit.gear.tail_path, inputs)
+            outputs = {port.name: outputs[port.name] for port in fit.gear.final_outputs}
         return {name: _from_gear(value, name, fit) for name, value in outputs.items()}
 
     def _run_file(self, path: str, inputs: Values) -> Values:
@@ -92,6 +96,13 @@ def _to_gear(value: Any, port: Port, fit: Fit) -> Any:
     return array
 
 
+def _to_tail(outputs: Values, feeds: Mapping[str, Any], port: Port, fit: Fit) -> Any:
+    """A tail takes the gear's outputs as they are, and inputs padded, in the source's layouts."""
+    if port.name in outputs:
+        return outputs[port.name]
+    return _in_source_layout(_to_gear(feeds[port.name], port, fit), port.name, fit)
+
+
 def _converted(array: npt.NDArray[Any], port: Port) -> npt.NDArray[Any]:
     """Round to the port's type, but never wrap, truncate or overflow."""
     try:
@@ -114,4 +125,8 @@ def _from_gear(value: Any, name: str, fit: Fit) -> Any:
     for axis, margin in fit.crops.get(name, {}).items():
         kept = slice(margin["front"], value.shape[axis] - margin["end"])
         value = value[(*[slice(None)] * axis, kept)]
+    return _in_source_layout(value, name, fit)
+
+
+def _in_source_layout(value: Any, name: str, fit: Fit) -> Any:
     return value.transpose(np.argsort(perm)) if (perm := fit.gear.perms.get(name)) else value

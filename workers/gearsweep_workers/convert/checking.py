@@ -79,9 +79,10 @@ def finish(model: OpenModel) -> None:
     """Check the model as a whole, give it its gears' status, and leave no file without a row."""
     draft, result, folder = model.draft, model.draft.result, model.site.folder
     for row in result.gears:
-        if row.path and row.status != Status.OK:
-            (folder / row.path).unlink(missing_ok=True)
-            row.path = row.file_bytes = None
+        if row.status != Status.OK:
+            for name in filter(None, (row.path, row.tail_path)):
+                (folder / name).unlink(missing_ok=True)
+            row.path = row.tail_path = row.file_bytes = None
     for stage in model_stages(draft.options) if draft.bases else ():
         with model.log.failing(result.model):
             stage.check(model)

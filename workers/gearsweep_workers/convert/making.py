@@ -16,7 +16,8 @@ from gearsweep_workers.convert.stages import gear_stages, model_stages
 from gearsweep_workers.ir.dtypes import InputShapes
 from gearsweep_workers.ir.graph import GE_DOMAIN, Model
 from gearsweep_workers.ops.flops import flops
-from gearsweep_workers.passes.gear import Gear, History
+from gearsweep_workers.passes.cut.host import written_tail
+from gearsweep_workers.passes.gear import Gear, History, Tail
 from gearsweep_workers.passes.stage import Stage
 from gearsweep_workers.request.names import dim_names, with_globs_expanded
 from gearsweep_workers.sources.source import GearFactory, StoredGears
@@ -132,10 +133,20 @@ def _make_gear(model: OpenModel, asked: Gear, stages: Sequence[Stage], row: Gear
             row.notes = [*row.notes, advice]
         check_static(row, model.draft.options.require, advice)
         row.flops = flops(gear.standard)
+        if gear.tail:
+            _write_tail(model, gear, gear.tail, row)
         path = model.write(gear.model, stem)
     row.verification_reason = "turned off"
     row.path, row.file_bytes = path.name, path.stat().st_size
     return gear
+
+
+def _write_tail(model: OpenModel, gear: Gear, tail: Tail, row: GearRow) -> None:
+    written, whole = written_tail(gear, tail), tail.whole.model
+    row.tail_path = model.write(written, f"tail_{row.gear}", is_for_host=True).name
+    row.tail_inputs = [port(name, written.type(name)) for name in written.graph.inputs]
+    given = {each.name: each for each in row.outputs}
+    row.final_outputs = [given.get(n) or port(n, whole.type(n)) for n in whole.graph.outputs]
 
 
 def _write_as_it_stands(model: OpenModel, stored: StoredGears) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gearsweep_workers.contract.rows import Verdict
@@ -36,7 +37,7 @@ class Padding(ModelStage):
     def check(self, model: OpenModel) -> None:
         from gearsweep_workers.verify.padding import PaddingCheck
 
-        if gears := _good_gears(model):
+        if gears := list(map(_uncut, _good_gears(model))):
             with model.log.stage("padding"):
                 where = model.site.scratch, model.site.threads, model.site.memory
                 check = PaddingCheck(model.factory, model.verifier, model.draft.options, *where)
@@ -45,7 +46,10 @@ class Padding(ModelStage):
 
 class Merge(ModelStage):
     def make(self, model: OpenModel) -> None:
-        if len(gears := _good_gears(model)) == len(model.draft.result.gears):
+        if any(row.tail_path for row in model.draft.good_gears):
+            note = "no merged model was written, because a gear has a tail"
+            model.draft.result.model.notes.append(note)
+        elif len(gears := _good_gears(model)) == len(model.draft.result.gears):
             with model.log.stage("merge") as timed:
                 merged = model.factory.merged([gear.model for gear in gears])
                 timed.nodes_after = merged.node_count()
@@ -76,3 +80,8 @@ class Merge(ModelStage):
 
 def _good_gears(model: OpenModel) -> list[Gear]:
     return [model.records.get(f"gear_{row.gear}") for row in model.draft.good_gears]
+
+
+def _uncut(gear: Gear) -> Gear:
+    """Return a gear with its tail, whose ports are still counted as they were written."""
+    return replace(gear.tail.whole, port_perms=gear.port_perms) if gear.tail else gear

@@ -101,9 +101,9 @@ class OpenModel:
         """Return what the stages made of the user's samples."""
         return (*self._goldens.uses, *self.verifier.take_uses()) if self._goldens else ()
 
-    def write(self, model: Model, stem: str) -> Path:
+    def write(self, model: Model, stem: str, *, is_for_host: bool = False) -> Path:
         """Write a file, and keep it only if it is well formed, whether or not it will be run."""
-        sets_precision = self.draft.options.sets_precision
+        sets_precision = self.draft.options.sets_precision and not is_for_host
         model = with_added_nodes_labelled(model) if sets_precision else model
         with _removed_on_failure(path := self.writer.write(model, stem)):
             if path.suffix == ".onnx" and (fault := self._fault(path)):

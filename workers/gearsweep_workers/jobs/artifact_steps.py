@@ -14,7 +14,8 @@ import msgspec
 import numpy as np
 
 from gearsweep_workers.contract.errors import Unsupported
-from gearsweep_workers.contract.rows import GearRow, Verdict
+from gearsweep_workers.contract.rows import CpuNode, GearRow, Verdict
+from gearsweep_workers.contract.settings import Backend, BuiltIn
 from gearsweep_workers.convert import records
 from gearsweep_workers.jobs.compiler import CompilerFailed, RunFiles
 from gearsweep_workers.runtimes.backend import Runtime, TestVector
@@ -26,6 +27,7 @@ from gearsweep_workers.runtimes.tolerances import NARROW_LEEWAY
 _MOST_TIMED_RUNS, _MOST_TIMED_SECONDS = 10, 0.25
 _PLACE_IN_SOURCE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:")
 _LONGEST_REFUSAL = 600
+_CPU_NODES = "cpu_nodes.json"
 
 
 class Judgement(NamedTuple):
@@ -46,6 +48,19 @@ def compile_built_in(name: str, gear: Path, out: Path) -> None:
         raise Unsupported("it reads only ONNX: add --emit onnx")
     with _refusals():
         _runtime(name).compile(gear, out)
+
+
+def cpu_nodes(backend: Backend, out: Path) -> list[CpuNode] | None:
+    """Return what an artifact leaves to the CPU, or None if its compiler has not said."""
+    if isinstance(backend, BuiltIn):
+        with _refusals():
+            return _runtime(backend.name).cpu_nodes(out)
+    if not (out / _CPU_NODES).exists():
+        return None
+    try:
+        return msgspec.json.decode((out / _CPU_NODES).read_bytes(), type=list[CpuNode])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CompilerFailed(f"{_CPU_NODES} is not a list of names and types: {error}") from None
 
 
 def run_built_in(name: str, gear: GearRow, out: Path, file: Path) -> Judgement:
@@ -88,6 +103,12 @@ def judge(
     got = {n: in_type(outputs[n], x.dtype) for n, x in vector.outputs.items() if n in outputs}
     error, fault = compare(vector.outputs, got, vector.tolerance, NARROW_LEEWAY)
     remark = None
+    if fault and vector.padded:
+        for name in vector.padded.keys() & got.keys():
+            if (x := vector.outputs[name]).shape == got[name].shape and x.dtype == got[name].dtype:
+                got[name] = np.where(vector.padded[name], x, got[name])
+        error, fault = compare(vector.outputs, got, vector.tolerance, NARROW_LEEWAY)
+        remark = "it differs only at positions that the attention mask hides"
     if fault and vector.rankings:
         want = with_ties_as_in(got, vector.outputs, vector.rankings)
         error, fault = compare(want, got, vector.tolerance, NARROW_LEEWAY)

@@ -5,14 +5,17 @@ from copy import copy
 from dataclasses import replace
 
 from gearsweep_workers.contract.drafts import ARTIFACT_PLACES, Artifact, Draft
-from gearsweep_workers.contract.errors import ModelError
+from gearsweep_workers.contract.errors import ErrorKind, ModelError
 from gearsweep_workers.contract.receipts import UNKNOWN_COMPILER
 from gearsweep_workers.contract.rows import BackendRow, ModelResult, Outcome, Status, Verdict
 from gearsweep_workers.contract.settings import Backend, Compiler
+from gearsweep_workers.convert.requirements import off_the_npu
 from gearsweep_workers.files import stores
 
 WRONG = "wrong/"
 """Before its place, for an artifact that gave wrong outputs and is kept only to be examined."""
+_REQUIRE = "require"
+"""The stage at which `--require npu` fails a gear, whose artifacts are still good."""
 
 
 def stage_name(step: str, backend: str) -> str:
@@ -43,7 +46,8 @@ def part_of(draft: Draft, artifact: Artifact) -> Draft:
     """Return as much of a draft as it takes to make one artifact."""
     needs_all = artifact.gear is None or "{folder}" in artifact.backend.text
     gears = [row for row in draft.good_gears if needs_all or row.gear == artifact.gear]
-    others = {row.path for row in draft.good_gears} - {row.path for row in gears}
+    others = {path for row in draft.good_gears for path in (row.path, row.tail_path)}
+    others -= {path for row in gears for path in (row.path, row.tail_path)}
     build = replace(draft.build, files=[f for f in draft.build.files if f.path not in others])
     return Draft(ModelResult(draft.result.model, gears), draft.options, build=build)
 
@@ -70,6 +74,12 @@ def with_results(draft: Draft, results: Iterable[Artifact | ModelError], staged:
             if model.status == Status.OK:
                 which = "" if is_models else f"gear {row.gear}: "
                 model.fail(row.error_kind, which + row.error, row.error_stage)
+    for gear in gears if "npu" in draft.options.require else ():
+        why = off_the_npu([row for row in rows if row.gear == gear.gear])
+        if why and gear.status == Status.OK:
+            gear.fail(ErrorKind.UNMET, f"`npu` is required, but {why}", _REQUIRE)
+            if model.status == Status.OK:
+                model.fail(ErrorKind.UNMET, f"gear {gear.gear}: {gear.error}", _REQUIRE)
 
     timed = sorted((row for a in made for row in a.stages), key=lambda r: (r.gear or 0, r.stage))
     result = ModelResult(model, gears, draft.result.stages + timed, draft.result.ops, rows)
@@ -88,7 +98,7 @@ def without_results(result: ModelResult) -> ModelResult:
     stages = {stage_name(step, r.backend) for r in result.backends for step in ("compile", "run")}
     for outcome in (result.model, *result.gears):
         _describe(outcome, None)
-        if outcome.error_stage in stages:
+        if outcome.error_stage in (*stages, _REQUIRE):
             outcome.status = Status.OK
             outcome.error_kind = outcome.error = outcome.error_stage = None
     return replace(result, stages=[r for r in result.stages if r.stage not in stages], backends=[])

@@ -48,9 +48,12 @@ class BackendRun:
         is_kept = bool(artifact.identity)
         with suppress(compiler.Missing):  # It has gone since the sweep began, as its rows will say.
             artifact.identity = compiler.identify(artifact.backend, self._worker.environment)
-        if not is_kept:
+        if is_kept:
+            self._read_placement()
+        else:
             with self._step("compile", rows, artifact.gear):
                 self._compile()
+                self._read_placement()
         is_made = rows[0].status == Status.OK
         for row in rows:
             row.version = artifact.identity and artifact.identity.version
@@ -96,6 +99,11 @@ class BackendRun:
         elif gear:
             path = self._folder / str(gear.path)
             self._call(artifact_steps.compile_built_in, backend.name, path, self._out)
+
+    def _read_placement(self) -> None:
+        nodes = self._call(artifact_steps.cpu_nodes, self._artifact.backend, self._out)
+        for row in self._artifact.rows:
+            row.cpu_nodes = nodes
 
     def _check(self, row: BackendRow) -> None:
         backend, gear = self._artifact.backend, self._gears[row.gear]

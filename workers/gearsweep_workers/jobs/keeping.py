@@ -186,6 +186,7 @@ class _Earlier:
             new.verifier,
         )
         old = self._same_gear(row) if is_alike else None
+        old = old if old and self._old[old.tail_path] == self._new[row.tail_path] else None
         proof = build.proofs.get(old.gear) if old else None
         return old if proof and proof.basis == self._draft.bases.get(row.gear) else None
 

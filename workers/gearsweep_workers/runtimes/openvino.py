@@ -42,6 +42,10 @@ def compile(gear: Path, out: Path) -> None:
     openvino.save_model(_CORE.read_model(gear), out / _FILE, compress_to_fp16=False)
 
 
+def cpu_nodes(out: Path) -> None:
+    """It has no other processor, and so no choice to report."""
+
+
 def load(out: Path) -> LoadedArtifact:
     compiled = _CORE.compile_model(out / _FILE, "CPU", _SETTINGS)
     request = compiled.create_infer_request()

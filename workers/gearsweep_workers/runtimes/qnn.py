@@ -6,6 +6,8 @@ from pathlib import Path
 import onnx
 import onnxruntime_qnn
 
+from gearsweep_workers.contract.rows import CpuNode
+from gearsweep_workers.ops.operators import QUANTISERS
 from gearsweep_workers.runtimes import ort
 from gearsweep_workers.runtimes.backend import LoadedArtifact
 
@@ -27,6 +29,18 @@ def compile(gear: Path, out: Path) -> None:
 def load(out: Path) -> LoadedArtifact:
     ports = ort.Ports(_session(out / _FILE, {}))
     return LoadedArtifact(lambda feeds: list(ports.run(feeds).values()), _placement(out))
+
+
+def cpu_nodes(out: Path) -> list[CpuNode]:
+    """A quantiser at a port is how the NPU is given floats, and leaves it no work undone."""
+    graph = onnx.load(out / _FILE, load_external_data=False).graph
+    ports = {port.name for port in (*graph.input, *graph.output)}
+    return [
+        CpuNode(node.name or node.output[0], node.op_type)
+        for node in graph.node
+        if node.op_type != "EPContext"
+        if node.op_type not in QUANTISERS or ports.isdisjoint((*node.input, *node.output))
+    ]
 
 
 def _placement(out: Path) -> dict[str, float]:

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -13,11 +13,12 @@ from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.contract.receipts import DataUse, Proof
 from gearsweep_workers.contract.rows import GearRow, ModelRow, Verdict
 from gearsweep_workers.ir.graph import Model
+from gearsweep_workers.onnx.write import OnnxWriter
 from gearsweep_workers.passes.gear import Gear, History
 from gearsweep_workers.passes.stage import Inputs
 from gearsweep_workers.runtimes import tolerances
 from gearsweep_workers.runtimes.backend import TestVector
-from gearsweep_workers.runtimes.compare import flattened
+from gearsweep_workers.runtimes.compare import Outputs, flattened
 from gearsweep_workers.runtimes.loading import Loader
 from gearsweep_workers.runtimes.ort import CannotRun, Session
 from gearsweep_workers.runtimes.ports import transposed
@@ -28,6 +29,8 @@ from gearsweep_workers.verify.data import Data, Use
 from gearsweep_workers.verify.evidence import Evidence
 from gearsweep_workers.verify.feeds import STYLES, has_open_inputs
 from gearsweep_workers.verify.graph_file import GraphFile
+from gearsweep_workers.verify.masked import padded_positions
+from gearsweep_workers.verify.pairs import with_tail_file
 from gearsweep_workers.verify.rankings import find_ranking, ranked_outputs
 from gearsweep_workers.verify.reference import Expected
 from gearsweep_workers.verify.rollout import Rollout
@@ -94,7 +97,17 @@ class VerifyStage:
                 case = replace(case, doubt=row.verification_reason)
             outputs = transposed(case.steady, gear.port_perms)
         rankings = list(filter(None, self._rankings(gear, case, tolerance)))
-        return TestVector(in_gear_ports(case.feeds, gear), outputs, tolerance, case.doubt, rankings)
+        feeds, padded = in_gear_ports(case.feeds, gear), self._padded(gear, case)
+        return TestVector(feeds, outputs, tolerance, case.doubt, rankings, padded)
+
+    def _padded(self, gear: Gear, case: Expected) -> Outputs:
+        session = cache(partial(self._loader.session, gear.standard))
+        with suppress(CannotRun):
+            found = padded_positions(
+                gear.standard, case.feeds, lambda x: flattened(session().run(x))
+            )
+            return transposed(found, gear.port_perms)
+        return {}
 
     def _rankings(self, gear: Gear, case: Expected, tolerance: float) -> Iterator[Ranking | None]:
         if ranked := ranked_outputs(gear.standard):
@@ -115,10 +128,19 @@ class VerifyStage:
                 view = gear
                 evidence.add_findings(rounded := self._check(path, gear.model, gear))
                 evidence = evidence if rounded.is_run else rounded
+            if gear.tail and evidence.is_run:
+                view = gear.tail.whole
+                pair = with_tail_file(gear, gear.tail, path.with_name(str(row.tail_path)))
+                at_cut, evidence = evidence, self._check(self._written(pair), pair, view)
+                evidence.add_findings(at_cut)
+                evidence.doubts = at_cut.doubts | evidence.doubts
         except Mismatch as error:
             row.verification, row.verification_reason = Verdict.MISMATCH, str(error)
             row.max_error = error.max_error
-            raise self._blamed(error, view, history(), row) from None
+            stages = history()
+            if gear.tail and not view.tail:  # The later stages were found right at the cut.
+                stages = stages[: 1 + sum(not each.tail for _, each in stages)]
+            raise self._blamed(error, view, stages, row) from None
         evidence.fill(row, gear.caveat)
         return tuple(sorted(evidence.amplified))
 
@@ -148,6 +170,9 @@ class VerifyStage:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         return Path(mkdtemp(dir=folder))
+
+    def _written(self, model: Model) -> Path:
+        return OnnxWriter(self._emptied("pair")).write(model, "pair")
 
     @cached_property
     def _loader(self) -> Loader:
