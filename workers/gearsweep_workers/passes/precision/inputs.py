@@ -41,6 +41,7 @@ class Case:
     error: float = math.inf
     """That of the last form that was tried on it."""
     samples: Outputs | None = None
+    is_stretched: bool = False
 
 
 class GearInputs:
@@ -125,7 +126,7 @@ class GearInputs:
                 if found and _is_as_finite(found[0], usual):
                     self._stretches.append(ranges)
                     self.tried += ranges
-                    yield found[0]
+                    yield replace(found[0], is_stretched=True)
                     break
                 if ranges[0].kind != POSITIONS or ranges[0].high < 2 * _FEWEST_POSITIONS:
                     break

@@ -1,0 +1,1 @@
+"""Keeping norms and sums within the range of hardware that computes in float16."""
