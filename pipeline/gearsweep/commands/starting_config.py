@@ -1,6 +1,9 @@
 """`init`: a config to start from, which lists each model's open dims."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from gearsweep.commands.inspection import fetched_models
 from gearsweep.common.display import printable
@@ -8,7 +11,7 @@ from gearsweep.common.locations import PathLike
 from gearsweep.common.toml_text import toml_key, toml_value
 from gearsweep.planning.discovery import discover
 from gearsweep_workers.contract.errors import ModelError
-from gearsweep_workers.contract.options import ExplicitGear
+from gearsweep_workers.contract.options import ExplicitGear, ModelOptions
 from gearsweep_workers.convert.guessed_sizes import suggest_sizes
 from gearsweep_workers.files.members import Member
 
@@ -17,6 +20,8 @@ _HEADING = """\
 # Each model's open dims are listed above its block. Their sizes are guesses: replace them.
 """
 _LONGEST_LINE = 100
+_MOST_ALIKE = 2
+_Kind = TypeVar("_Kind")
 
 
 def starting_config(sources: Sequence[PathLike]) -> Iterator[str]:
@@ -34,11 +39,11 @@ def starting_config(sources: Sequence[PathLike]) -> Iterator[str]:
 
 def _block(member: Member) -> str:
     try:
-        inputs, gear, fault = suggest_sizes(member)
+        inputs, options, fault = suggest_sizes(member)
     except (ModelError, OSError) as error:
         return _unreadable(member.name, error)
     lines = [""]
-    for name, kind in inputs.items():
+    for name, kind in _named_briefly(inputs):
         dims = enumerate(kind.shape or ())
         open_dims = [dim or f"axis {axis}" for axis, dim in dims if not isinstance(dim, int)]
         note = f", open: {', '.join(open_dims)}" if open_dims else ""
@@ -46,14 +51,33 @@ def _block(member: Member) -> str:
     lines += ["[[models]]", f"match = {toml_value(member.name)}"]
     if fault:
         lines.append(printable(f"# No sizes that were tried work, so none are asked: {fault}"))
-    lines += [f"# {line}" if fault else line for line in _request(gear)]
+    lines += [f"# {line}" if fault else line for line in _request(options)]
     return "\n".join(lines) + "\n"
 
 
-def _request(gear: ExplicitGear) -> list[str]:
+def _named_briefly(inputs: Mapping[str, _Kind]) -> Iterator[tuple[str, _Kind]]:
+    """Give one line to many inputs of one type whose names differ in a number, as caches do."""
+    groups = defaultdict[tuple[str, _Kind], list[str]](list)
+    for name, kind in inputs.items():
+        groups[re.sub(r"\d+", "*", name), kind].append(name)
+    for (glob, kind), names in groups.items():
+        is_many = len(names) > _MOST_ALIKE
+        yield from (
+            (name, kind) for name in ([f"{glob} ({len(names)} inputs)"] if is_many else names)
+        )
+
+
+def _request(options: ModelOptions) -> list[str]:
+    keys: dict[str, object] = {"pin": options.pin}
+    if options.context:
+        chunks = [int(size) for size in (options.chunk or "").split(",")]
+        keys |= {"context": options.context, "chunk": chunks, "dim": options.dim}
+    lines = [f"{key} = {toml_value(value)}" for key, value in keys.items() if value]
+    return lines + [line for gear in options.gears for line in _spelled(gear)]
+
+
+def _spelled(gear: ExplicitGear) -> list[str]:
     """Spell a gear as `dim` if names say it all, and as a table of its own if it is long."""
-    if not gear:
-        return []
     if all(isinstance(size, int) for size in gear.values()):
         gear = {name: [size] for name, size in gear.items() if isinstance(size, int)}
         line, heading = f"dim = {toml_value(gear)}", "[models.dim]"

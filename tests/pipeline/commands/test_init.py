@@ -7,6 +7,7 @@ import pytest
 
 import gearsweep
 from gearsweep.commands.starting_config import starting_config
+from support import decoders
 from support.layouts import parse
 
 _JOINED = "all = Concat<axis = 1>(past_0, x) m = Unsqueeze(mask, last) y = Mul(all, m)"
@@ -80,3 +81,45 @@ def test_sizes_that_do_not_work_are_not_asked_for(tmp_path):
     assert block == {}
     assert "# No sizes that were tried work" in text
     assert "# dim = {n = [1], t = [64]}" in text
+
+
+@pytest.mark.parametrize(
+    ("proto", "wanted"),
+    [
+        (decoders.decoder("sinusoidal"), {"context": 1024, "chunk": [1, 128]}),
+        (decoders.decoder(new=1), {"context": 32, "chunk": [1]}),
+        (decoders.translator(), {"context": 32, "chunk": [1, 4], "dim": {"source": [64]}}),
+    ],
+)
+def test_a_decoder_gets_a_context_that_it_has_positions_for(proto, wanted, tmp_path):
+    _, block, gears = started(proto, tmp_path)
+    assert block == wanted
+    assert {gear["verification"] for gear in gears} == {"passed"}
+
+
+def test_a_merged_decoder_with_no_step_gears_gets_its_pin(tmp_path):
+    proto = parse("""g (float[n,new,8] x, float[n,past,8] past_0, bool[1] cached)
+        => (float[n,?,8] y) {
+        y = If(cached) <then_branch = a () => (float[n,?,8] p) { p = Concat<axis = 1>(past_0, x) },
+            else_branch = b () => (float[n,?,8] q) { q = Relu(x) }> }""")
+    _, block, (gear,) = started(proto, tmp_path)
+    assert (block["pin"], gear["dynamic_tensors"]) == ({"cached": True}, 0)
+
+
+def test_a_size_at_which_every_branch_runs_comes_first(tmp_path):
+    proto = parse(
+        """g (float[1,t] x, bool wide) => (float[1,?] y) {
+        y = If(wide) <then_branch = a () => (float[1,?] p) { p = Add(x, k) },
+            else_branch = b () => (float[1,?] q) { q = Relu(x) }> }""",
+        k=(1, 576),
+    )
+    assert started(proto, tmp_path)[1] == {"dim": {"t": [576]}}
+
+
+def test_inputs_that_differ_in_a_number_share_a_line(tmp_path):
+    names = [f"cache_{number}" for number in range(30)]
+    inputs = ", ".join(f"float[n,4] {name}" for name in names)
+    text, _, _ = started(
+        parse(f"g ({inputs}) => (float[n,4] y) {{ y = Sum({', '.join(names)}) }}"), tmp_path
+    )
+    assert text.count("cache_") == text.count("# cache_* (30 inputs): float32[n,4], open: n") == 1

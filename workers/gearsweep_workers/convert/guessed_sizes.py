@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum, auto
+from typing import NamedTuple
 
-from gearsweep_workers.contract.errors import InvalidGear, ModelError
+from gearsweep_workers.contract.errors import InvalidGear, ModelError, Unsupported
 from gearsweep_workers.contract.options import ExplicitGear, ModelOptions
 from gearsweep_workers.files.members import Member
 from gearsweep_workers.ir.dtypes import FLOATS, Type
 from gearsweep_workers.ir.graph import Model
+from gearsweep_workers.passes.step.decoder import Decoder, find_decoder, find_switch
 from gearsweep_workers.request.names import free_dim_names, is_dim_name
 from gearsweep_workers.sources.opening import open_source
-from gearsweep_workers.sources.source import GearFactory
+from gearsweep_workers.sources.source import GearFactory, Source
 
 
 class _Role(Enum):
@@ -29,6 +32,9 @@ class _Role(Enum):
 _LENGTHS = (64, 128, 256, 512, 576, 77, 384, 1024, 1500, 3000, 16000, 32, 16, 8, 1)
 _SIDES = (224, 256, 384, 512, 640, 320, 416, 448, 518, 336, 299, 1024, 128, 112, 96, 64, 32, 28)
 _IMAGES = (*((side, side) for side in _SIDES), (48, 320), (32, 320))
+_CONTEXTS = (1024, 512, 448, 256, 128, 64, 32, 16)
+_UNMASKED_LENGTH = 1500
+"""A decoder that has no mask for its encoder hears speech, and this is Whisper's length."""
 _VOLUME_SIDE = 64
 _MOST_IMAGE_CHANNELS = 4
 _CACHE = re.compile("past|cache", re.IGNORECASE)
@@ -37,32 +43,71 @@ _Roles = dict[str, list[int | _Role]]
 """The inputs that have open dims, each with a role in place of every such dim."""
 
 
-def suggest_sizes(member: Member) -> tuple[dict[str, Type], ExplicitGear, ModelError | None]:
-    """Return a model's inputs, and the first guess that makes a gear, or else one and its fault."""
+class Suggestion(NamedTuple):
+    inputs: dict[str, Type]
+    options: ModelOptions
+    fault: ModelError | None = None
+    """Why even these options, the likeliest, make no gear."""
+
+
+def suggest_sizes(member: Member) -> Suggestion:
+    """Return step gears for a decoder, or else the first guess that makes a gear."""
     source = open_source(member.path, member.side_files())
     model = source.model
     inputs = {name: model.type(name) for name in model.graph.inputs}
     has_ranks = all(kind.shape is not None or kind.composite for kind in inputs.values())
     if not (has_ranks and (roles := _roles(inputs))) or source.compiled_gears():
-        return inputs, {}, None
-    faults: dict[str, tuple[ExplicitGear, ModelError]] = {}
+        return Suggestion(inputs, ModelOptions())
+    with suppress(ModelError):
+        if (decoder := find_decoder(model)) and (options := _for_steps(source, decoder)):
+            return Suggestion(inputs, options)
+    has_past = any(_Role.PAST in dims for dims in roles.values())
+    switch = find_switch(model) if has_past else None
+    tried: dict[str, Suggestion] = {}
     maker = None
     for sizes in _guesses(model, roles):
-        gear = _by_name(inputs, roles, sizes)
-        if repr(gear) in faults:
+        options = ModelOptions(
+            gears=[_by_name(inputs, roles, sizes)], pin={switch: True} if switch else {}
+        )
+        if (key := repr(options.gears)) in tried:
             continue
+        tried[key] = Suggestion(inputs, options)
         try:
-            factory = source.prepare(ModelOptions(gears=[gear]))
+            factory = source.prepare(options)
             assert isinstance(factory, GearFactory)
-            maker = maker or factory.source.maker  # It remembers the earlier guesses' work.
-            maker.make(*factory.plan.gears)
+            maker = maker or factory.source  # It remembers what the earlier guesses worked out.
+            if not maker.make(*factory.asked()).dead_branches:
+                return tried[key]
         except ModelError as error:
-            faults[repr(gear)] = gear, error
+            tried[key] = Suggestion(inputs, options, error)
             if not isinstance(error, InvalidGear):
                 break
+    return min(tried.values(), key=lambda each: each.fault is not None)
+
+
+def _for_steps(source: Source, decoder: Decoder) -> ModelOptions | None:
+    """Take the largest usual context that the model has positions for, and a chunk if it can."""
+    shapes = [source.model.type(name).shape or () for name in decoder.encoder_inputs]
+    names = [dim for shape in shapes for dim in shape[1:] if isinstance(dim, str)]
+    length = _LENGTHS[0] if any(len(shape) == 2 for shape in shapes) else _UNMASKED_LENGTH
+    for context in _CONTEXTS:
+        for chunk in (f"1,{context // 8}", "1"):
+            options = ModelOptions(
+                context=context, chunk=chunk, dim={n: [length] for n in names[:1]}
+            )
+            factory = source.prepare(options)
+            assert isinstance(factory, GearFactory)
+            try:
+                for gear in factory.asked():
+                    factory.source.make(gear)
+            except InvalidGear:
+                break
+            except Unsupported:
+                continue
+            return options
         else:
-            return inputs, gear, None
-    return inputs, *next(iter(faults.values()))
+            break
+    return None
 
 
 def _roles(inputs: Mapping[str, Type]) -> _Roles:

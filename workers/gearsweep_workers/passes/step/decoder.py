@@ -10,7 +10,7 @@ import numpy as np
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.contract.rows import Cache
-from gearsweep_workers.ir.dtypes import FLOATS, INTEGERS, DType
+from gearsweep_workers.ir.dtypes import FLOATS, INTEGERS
 from gearsweep_workers.ir.graph import Model, Node
 from gearsweep_workers.ir.tensors import Array, numpy_type
 from gearsweep_workers.ops.operators import RESHAPES, family
@@ -95,8 +95,7 @@ def find_decoder(model: Model, pinned: Collection[str] = ()) -> Decoder | None:
     outputs = [name for name in model.graph.outputs if name not in taken]
     kinds = {name: model.type(name) for name in (*inputs, *outputs)}
     ranks = {name: len(kind.shape or ()) for name, kind in kinds.items()}
-    conditions = {node.inputs[0] for node in model.graph.nodes if node.op == "If"}
-    switch = next((n for n in inputs if n in conditions and kinds[n].dtype == DType.BOOL), None)
+    switch = found if (found := find_switch(model)) in inputs else None
 
     # Nothing in a graph tells a mask of ones from a row of ids, so the ports' names must.
     own = [name for name in inputs if "encoder" not in name]
@@ -120,6 +119,12 @@ def find_decoder(model: Model, pinned: Collection[str] = ()) -> Decoder | None:
     takers = [name for name in others if ranks[name] == 4]
     encoder_rows = {name: _named_most_like(name, takers) for name in rows}
     return Decoder(model, caches, ids, logits, mask, positions, switch, others, encoder_rows)
+
+
+def find_switch(model: Model) -> str | None:
+    """Return the input by which a merged decoder chooses between its two graphs."""
+    conditions = (node.inputs[0] for node in model.graph.nodes if node.op == "If")
+    return next((name for name in conditions if name in model.graph.inputs), None)
 
 
 def counts_its_cache(model: Model) -> bool:
