@@ -47,6 +47,8 @@ def make_gears(
                 )
                 error.kind = ErrorKind(row["error_kind"])
                 raise error
+        if any(made.gears["tail_path"].to_pylist()):
+            raise UsageError("make_gears returns single gears, and these need a tail: call convert")
         return [onnx.load(f"{made.location}/{path}") for path in made.gears["path"].to_pylist()]
 
 

@@ -107,7 +107,7 @@ class Options(TypedDict, total=False):
     """The error allowed, over a channel's largest value."""
     data: str | PathLike[str] | None
     """Real inputs and outputs: a .npz, or a folder."""
-    require: Sequence[Literal["passed", "static"]] | str | Sequence[str] | None
+    require: Sequence[Literal["passed", "static", "npu"]] | str | Sequence[str] | None
     """Fail each gear that is not all of these."""
     backend: Sequence[Literal["openvino", "qnn"]] | str | Sequence[str] | None
     """Compile and check each gear with openvino or qnn."""

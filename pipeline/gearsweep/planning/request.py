@@ -126,6 +126,8 @@ def make_jobs(request: SweepRequest, entries: Mapping[str, Entry]) -> list[Job]:
 def _check_settings(settings: Settings, model: str | None) -> None:
     try:
         check_options(settings.options)
+        if "npu" in settings.options.require and not settings.backends:
+            raise ValueError("only a compiler can meet `npu`: add --backend qnn, or a [compile]")
     except (InvalidGear, ValueError) as error:
         raise UsageError(f"settings for {model}: {error}" if model else str(error)) from None
 

@@ -171,8 +171,8 @@ class ModelOptions:
         str | None, Flag("Real inputs and outputs: a .npz, or a folder.", "PATH"), File.LOCATION
     ] = None
     require: Annotated[
-        list[Literal["passed", "static"]],
-        Flag("Fail each gear that is not all of these.", "passed,static", True),
+        list[Literal["passed", "static", "npu"]],
+        Flag("Fail each gear that is not all of these.", "passed,static,npu", True),
         shorthands.words,
     ] = field(default_factory=list)
 

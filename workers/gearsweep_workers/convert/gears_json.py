@@ -11,6 +11,7 @@ from gearsweep_workers.files import stores
 # Not the error or its cause, which depend on how a machine rounds.
 _RULE_KEYS = ("dim", "input", "axis", "safe", "side", "crops")
 _STEP_KEYS = ("context", "chunk", "caches")
+_TAIL_KEYS = ("tail_path", "tail_inputs", "final_outputs")
 
 
 def write_gears_json(folder: str, result: ModelResult) -> list[OutputFile]:
@@ -20,6 +21,7 @@ def write_gears_json(folder: str, result: ModelResult) -> list[OutputFile]:
         | {"pins": {name: json.loads(value) for name, value in gear.pins.items()}}
         | {"transposed_ports": gear.transposed_ports, "flops": gear.flops}
         | ({key: getattr(gear, key) for key in _STEP_KEYS} if gear.context else {})
+        | {key: getattr(gear, key) for key in _TAIL_KEYS if gear.tail_path}
         for gear in result.gears
         if gear.path and gear.status == Status.OK
     ]
