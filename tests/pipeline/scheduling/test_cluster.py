@@ -259,3 +259,13 @@ def test_a_program_that_is_connected_to_ray_shares_its_session(tmp_path, out, ad
     add_node()
     subprocess.run([sys.executable, "-c", program, HEAD, zoo, out], check=True)
     assert ":ray-" in by_model(gearsweep.load(out), "worker")["a.onnx"]
+
+
+def test_a_ray_worker_that_is_stopped_in_a_compile_is_replaced(tmp_path, out, add_node):
+    add_node()
+    stop = f"sleep 3; kill -STOP $(cut -d' ' -f4 /proc/$PPID/stat); touch {tmp_path}/once"
+    script = f"test -e {tmp_path}/once || {{ {stop}; }}; echo engine >engine"
+    options = {"compile": {"command": ["sh", "-c", script]}, "timeout": 5, "verify": False}
+    assert gearsweep.run(make_zoo(tmp_path / "zoo", "a.onnx"), out=out, address=HEAD, **options).ok
+    assert (tmp_path / "once").exists()
+    assert (out / "models/a.onnx/compiled/gear0/engine").read_text() == "engine\n"
