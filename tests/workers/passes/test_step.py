@@ -89,6 +89,32 @@ def test_empty_slots_may_hold_any_finite_values(name, tmp_path):
     assert np.array_equal(run(made.path(1), feeds)["logits"], calm["logits"])
 
 
+@pytest.mark.parametrize("op", ["DynamicQuantizeLinear", "MatMulNBits"])
+def test_padding_has_no_part_in_a_quantised_head(op, tmp_path):
+    model, make = decoder(), onnx.helper.make_node
+    nodes = [make(op, ["y"], ["small", "scale", "offset"])]
+    nodes += [make("DequantizeLinear", ["small", "scale", "offset"], ["rounded"])]
+    nodes += [make("MatMul", ["rounded", "head"], ["raw"])]
+    if op == "MatMulNBits":
+        sizes = {"K": 16, "N": WORDS, "bits": 4, "block_size": 16}
+        nodes = [
+            make(op, ["y", "bits", "scales"], ["raw"], "head", domain="com.microsoft", **sizes)
+        ]
+        bits = np.random.default_rng(0).integers(0, 256, (WORDS, 1, 8), np.uint8)
+        for name, weight in {"bits": bits, "scales": np.ones(WORDS, np.float32)}.items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+        model.opset_import.add(domain="com.microsoft", version=1)
+    *body, _, last = model.graph.node
+    nodes = [type(node).FromString(node.SerializeToString()) for node in (*body, *nodes, last)]
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    made = stepped(model, tmp_path, chunk="8").assert_passed()
+    feeds = {p.name: np.ones(p.shape, p.dtype) for p in made.gears[0].inputs}
+    first = run(made.path(), feeds)["logits"]
+    feeds["input_ids"][:, 1:] = range(20, 27)
+    assert np.array_equal(run(made.path(), feeds)["logits"], first)
+
+
 def test_an_encoder_decoder_gets_a_gear_for_its_encoders_rows(tmp_path):
     model = translator()
     made = stepped(model, tmp_path, dim={"source": [4, 8], "batch": [2]}).assert_passed()

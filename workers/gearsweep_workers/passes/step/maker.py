@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from gearsweep_workers.contract.errors import InvalidGear, ModelError, Unsupported
+from gearsweep_workers.contract.errors import InvalidGear, Unsupported
 from gearsweep_workers.contract.options import ModelOptions
 from gearsweep_workers.ir.dtypes import Dim, Shape
 from gearsweep_workers.ir.graph import Model
@@ -96,7 +96,7 @@ class StepMaker(CutSource[GearMaker]):
         return ending_at(made, list(self._decoder.encoder_rows))
 
     def _step(self, gear: Gear, step: Step) -> Model:
-        decoder, slots = self._decoder, step.context - step.chunk
+        decoder = self._decoder
         if (fixed := (decoder.model.type(decoder.ids).shape or ())[1]) == 1 != step.chunk:
             raise one_token_only(step, f"{decoder.ids!r} is {decoder.model.type(decoder.ids)}")
         if isinstance(fixed, int) and fixed != 1:
@@ -104,21 +104,17 @@ class StepMaker(CutSource[GearMaker]):
         sizes = {c.past: int((gear.shapes[c.past] or ())[-1] or 0) for c in decoder.caches}
         model = without_grouped_attention(self._branch(gear, has_cache=True), sizes)
 
-        def view(batch: int, past: int, new: int = step.chunk) -> View:
-            return View(model, self._memo, step_shapes(decoder, gear.shapes, batch, past, new))
+        def try_one_token(past: int) -> None:
+            View(model, self._memo, step_shapes(decoder, gear.shapes, 1, past, 1))
 
         try:
-            full = view(1, slots)
+            views = Views(decoder, model, self._memo, gear.shapes, step)
         except InvalidGear as error:
-            view(1, 1, 1)  # If this fails too, neither the context nor the chunk is to blame.
+            try_one_token(1)  # If this fails too, neither the context nor the chunk is to blame.
             try:
-                view(1, step.context - 1, 1)
-            except ModelError:
+                try_one_token(step.context - 1)
+            except InvalidGear:
                 raise past_the_positions(step.context, error) from None
-            raise one_token_only(step, error) from None
-        other = view(1, slots - 1 if slots > 1 else 2)
-        views = Views(
-            decoder, model, full, other, view(step.batch, slots) if step.batch > 1 else full
-        )
+            raise one_token_only(step, error) if step.batch == 1 else error from None
         built = StepBuilder(views, step, self._tables).build()
         return Specialiser(built, self._memo).specialise({})

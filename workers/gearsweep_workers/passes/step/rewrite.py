@@ -12,7 +12,7 @@ import numpy as np
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import FLOATS, DType, Type
-from gearsweep_workers.ir.edits import renamed
+from gearsweep_workers.ir.edits import live_nodes, renamed
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops.builder import Builder
@@ -32,6 +32,9 @@ _SIZED = family("Expand Pad Reshape Slice Split Tile Trilu")
 _PRODUCTS = family("Einsum MatMul MatMulInteger com.microsoft.FusedMatMul")
 _PICKS = family("Gather ReduceMax Slice Split")
 """They take the new rows out of a cache, or the largest score, which a Softmax then cancels."""
+_RANGING = family("DynamicQuantizeLinear com.microsoft.DynamicQuantizeMatMul")
+_ACROSS = _RANGING | family("Conv CumSum LogSoftmax Softmax")
+"""They keep an axis, and yet mix its elements."""
 _BY_ROW = UNARY | BROADCASTS | family("MatMul com.microsoft.MatMulNBits")
 _POSITION_INPUTS = {"RotaryEmbedding": (3, 1), "com.microsoft.RotaryEmbedding": (1, 2)}
 """Where these take positions, and the table that those index."""
@@ -74,7 +77,8 @@ class StepBuilder(Builder):
         ports = self._ports | made
         names = {name: self.fresh(f"source_{name}") for name in ports}
         names |= {value: name for name, value in ports.items()}
-        graph = Graph(self.nodes, tuple(self._types), tuple(made.values()))
+        nodes = live_nodes(self.nodes, list(made.values()), lambda node: False)
+        graph = Graph(nodes, tuple(self._types), tuple(made.values()))
         types = self.source.types | self._types
         return replace(
             self.source,
@@ -115,10 +119,25 @@ class StepBuilder(Builder):
             return self._looked_up(found[name], name, node)
         if node.op == "Gather" and node.inputs[1] == name == self._decoder.ids:
             return self._ports[IDS]
+        if node.qualified_op in _RANGING and name == node.inputs[0] and self._step.chunk > 1:
+            return self._without_padding(name, node)
         if node.op == "CumSum" and self._is_mask(name):
             # ALiBi counts tokens. Counting slots would lose the digits that tell them apart.
             return self.op("Cast", self._visible, to=self._views.full.type(name).dtype)
         return name
+
+    def _without_padding(self, name: str, reader: Node) -> str:
+        """Zero the rows past `new_length`, which would widen a quantiser's range."""
+        views, batch, chunk = self._views, self._step.batch, self._step.chunk
+        if not (axes := views.token_axes(name)) or views.grows(name):
+            return name
+        kind, batch_axis = views.batch.type(name), views.batch_axis(name) or 0
+        if batch_axis or not kind.is_static or views.full.shape(name)[axes[0]] != chunk:
+            raise Unsupported(f"{reader} takes its range over a chunk's padding: use --chunk 1")
+        shape = [size if axis in (0, axes[0]) else 1 for axis, size in enumerate(kind.dims)]
+        counts = self.reshape(self._ports[NEW_LENGTH], [batch, 1])
+        is_new = self.op("Greater", counts, self.constant(np.arange(chunk), DType.INT32))
+        return self.op("Where", self.reshape(is_new, shape), name, self.constant(0, kind.dtype))
 
     def _is_mask(self, name: str) -> bool:
         while (node := self._producers.get(name)) and node.op in ("Cast", "Identity"):
@@ -234,7 +253,7 @@ class StepBuilder(Builder):
             self._weights.update(filter(views.grows, node.outputs))
             if node.qualified_op in _PRODUCTS:
                 return node
-        mixes = node.op in ("CumSum", "Conv") or not views.grows(node.outputs[0])
+        mixes = node.qualified_op in _ACROSS or not views.grows(node.outputs[0])
         if mixes and node.qualified_op not in _PICKS:
             raise Unsupported(
                 f"{node} reads across the cache, and gearsweep cannot hide the empty slots from "

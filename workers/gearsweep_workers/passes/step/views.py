@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache as memoised
 
 from gearsweep_workers.ir.dtypes import InputShapes, Shape, Type
 from gearsweep_workers.ir.edits import live_nodes
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.tensors import Array
+from gearsweep_workers.passes.gear import Step
 from gearsweep_workers.passes.step.decoder import Decoder
 from gearsweep_workers.specialise.specialiser import Memo, Specialiser
 
@@ -45,9 +47,17 @@ class Views:
     """One sample with a full cache, beside one with a row less or more, and a whole batch."""
 
     def __init__(
-        self, decoder: Decoder, model: Model, full: View, other: View, batch: View
+        self, decoder: Decoder, model: Model, memo: Memo, sized: InputShapes, step: Step
     ) -> None:
-        self.decoder, self.full, self.other, self.batch = decoder, full, other, batch
+        def view(batch: int, past: int, new: int) -> View:
+            return View(model, memo, step_shapes(decoder, sized, batch, past, new))
+
+        slots = step.context - step.chunk
+        self.decoder = decoder
+        self.full = full = view(1, slots, step.chunk)
+        self.other = view(1, slots - 1 if slots > 1 else 2, step.chunk)
+        self.batch = view(step.batch, slots, step.chunk) if step.batch > 1 else full
+        self._one_token = memoised(lambda: view(1, slots, 1))
         outputs = [decoder.logits, *(cache.present for cache in decoder.caches)]
         nodes = live_nodes(list(full.taken(model.graph.nodes)), outputs, lambda node: False)
         self.model = replace(model, graph=Graph(nodes, model.graph.inputs, tuple(outputs)))
@@ -72,6 +82,9 @@ class Views:
 
     def batch_axis(self, name: str) -> int | None:
         return next(iter(_differing(self.full.shape(name), self.batch.shape(name))), None)
+
+    def token_axes(self, name: str) -> list[int]:
+        return _differing(self.full.shape(name), self._one_token().shape(name))
 
 
 def step_shapes(
