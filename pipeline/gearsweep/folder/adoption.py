@@ -55,7 +55,7 @@ def from_tables(tables: Sweep, output: Output) -> Iterator[Receipt]:
 
 def _from_part(tables: Sweep, output: Output) -> Iterator[Receipt]:
     gears_of = defaultdict(list)
-    columns = ["model", "status", "inputs", "path", "compile_path"]
+    columns = ["model", "status", "inputs", "path", "tail_path", "compile_path"]
     for gear in tables.gears.select(columns).to_pylist():
         gears_of[gear["model"]].append(gear)
     artifacts_of = defaultdict(list)
@@ -82,7 +82,8 @@ def _from_part(tables: Sweep, output: Output) -> Iterator[Receipt]:
 
 def _named_paths(model: _Row, gears: list[_Row], artifacts: list[str | None]) -> set[str]:
     compiled = [row["compile_path"] for row in (model, *gears) if row["compile_path"]]
-    paths = [model["merged_path"], *(gear["path"] for gear in gears), *compiled, *artifacts]
+    written = [gear[column] for gear in gears for column in ("path", "tail_path")]
+    paths = [model["merged_path"], *written, *compiled, *artifacts]
     paths += [f"{path}.log" for path in compiled]
     folder = f"{model_folder(model['model'])}/"
     named = {path.removeprefix(folder) for path in paths if path}
