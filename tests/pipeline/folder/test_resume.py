@@ -53,7 +53,9 @@ def test_an_unchanged_sweep_starts_nothing(zoo, out, sweep, monkeypatch):
     monkeypatch.setattr(scheduler, "LocalPool", None)
     (out / "gears.parquet").unlink()
     second = sweep(timeout=5, workers=3)
-    assert (second.models, second.gears) == (first.models, gearsweep.load(out).gears)
+    assert second.models.drop_columns("reproduce") == first.models.drop_columns("reproduce")
+    assert all("--timeout 5" in command for command in second.models["reproduce"].to_pylist())
+    assert second.gears == gearsweep.load(out).gears
 
 
 def test_touched_or_moved_files_are_not_converted_again(zoo, out, sweep, tmp_path):
