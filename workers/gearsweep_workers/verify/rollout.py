@@ -160,7 +160,10 @@ class Rollout:
 
     def _texts(self, gear: Gear) -> list[Text]:
         values, seeds = self._options.values, range(_step(gear).batch)
-        return [Text(self._decoder, self._session, gear, values, seed) for seed in seeds]
+        try:
+            return [Text(self._decoder, self._session, gear, values, seed) for seed in seeds]
+        except CannotRun as error:
+            raise InvalidGear(f"the source fails on its first token: {error}") from None
 
     def _measured(self, gear: Gear, texts: Sequence[Text]) -> Iterator[_Case]:
         """Yield whole chunks, with stale rows and no noise in the empty slots."""
@@ -198,7 +201,7 @@ def _difference(want: Outputs, got: Outputs, tolerance: float | dict[str, float]
 
 
 def _is_rounding(text: Text, want: Outputs, got: Outputs, gear: Gear, tolerance: float) -> bool:
-    """Sharp attention, as T5's on seeded states, magnifies the order in which sums are done."""
+    """Sharp attention magnifies the order in which sums are done."""
     if gear.narrowing or _difference(want, got, _MOST_MAGNIFIED * tolerance).fault:
         return False
     runs = [text.nudged() for _ in range(_NUDGES)]

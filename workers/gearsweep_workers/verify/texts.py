@@ -60,6 +60,8 @@ class Text:
         self._vocabulary = gear.standard.type(LOGITS).dims[-1] if gear.step.chunk else 1
         self._rows = {c.past: _zeros(types[c.past]) for c in decoder.caches}
         self._encoder = {name: self._encoder_input(name) for name in decoder.encoder_inputs}
+        if decoder.encoder_rows:
+            self._tone_down_states()
 
     def step(self, span: Span, *, has_noise: bool) -> tuple[Feeds, Outputs]:
         """Return a gear's inputs, and what the source gives, with as many rows as are new."""
@@ -125,6 +127,15 @@ class Text:
         if count > held > 1:
             places[held:] = 1 + places[: count - held] % (held - 1)
         return rows if count == held else rows.take(places, cache.axis, mode="clip")
+
+    def _tone_down_states(self) -> None:
+        """T5 expects small states. On standard noise, its attention would hang on the last bit."""
+        empty = {cache.past: self._rows[cache.past] for cache in self._decoder.caches}
+        outputs = self._session.run(self._feeds(np.zeros((1, 1)), 0, empty))
+        size = np.mean([outputs[name].std(dtype=float) for name in self._decoder.encoder_rows])
+        for name, states in self._encoder.items():
+            if size > 1 and states.dtype.kind == "f" and name not in self._values:
+                states /= size
 
     def _encoder_input(self, name: str) -> Array:
         kind, hint = self._types[name], self._values.get(name, InputValues())

@@ -12,7 +12,7 @@ import numpy as np
 
 from gearsweep_workers.contract.errors import Unsupported
 from gearsweep_workers.ir.dtypes import FLOATS, DType, Type
-from gearsweep_workers.ir.edits import live_nodes, renamed
+from gearsweep_workers.ir.edits import live_nodes, recast, renamed
 from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.tensors import Tensor
 from gearsweep_workers.ops.builder import Builder
@@ -251,6 +251,8 @@ class StepBuilder(Builder):
             return self._masked(node)
         elif not self._weights.isdisjoint(reads):
             self._weights.update(filter(views.grows, node.outputs))
+            if self._guards_empty_rows(node):
+                return recast(node, "Identity", node.inputs[2:])
             if node.qualified_op in _PRODUCTS:
                 return node
         mixes = node.qualified_op in _ACROSS or not views.grows(node.outputs[0])
@@ -260,6 +262,11 @@ class StepBuilder(Builder):
                 "it: export attention as Softmax, Attention or GroupQueryAttention"
             )
         return node
+
+    def _guards_empty_rows(self, node: Node) -> bool:
+        """PyTorch zeroes the weights of a token that sees none. Here each sees itself."""
+        test = self._producers.get(node.inputs[0]) if node.op == "Where" else None
+        return bool(test and test.op == "IsNaN" and test.inputs == node.inputs[2:])
 
     def _masked(self, node: Node) -> Node:
         """Join the empty slots to an Attention's own mask."""
