@@ -145,3 +145,26 @@ def test_a_sum_that_cannot_be_made_to_fit_is_named(tmp_path):
     made = convert(model, tmp_path, target=HALF, verify=False)
     [note] = made.gears[0].notes
     assert note.startswith("'n' reaches") and note.endswith("float16 ends at 65504")
+
+
+def test_a_bound_that_is_an_attribute_meets_the_true_value(tmp_path):
+    body = "s = Mul(a, a) c = Clip<min = 5e5>(s) n = Sqrt(c)"
+    convert(loud(body, (4, 8), 1000, opset=10), tmp_path, target=HALF).assert_passed()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_arithmetic_after_a_square_keeps_its_meaning(tmp_path, seed):
+    rng, names = random.Random(seed), ["b", "s"]
+    lines = ["m = Abs(a) b = Add(m, gain) s = Mul(b, b)"]
+    forms = """Add({},{}) Mul({},{}) Div({},{}) Max({},{}) Sqrt({}) Reciprocal({}) Pow({},root)
+        ReduceSum({},axes) ReduceL2({},axes) ReduceMean({},axes) Div(two,{}) Mul({},two)
+        Clip({},e)"""
+    for at in range(rng.randint(2, 5)):
+        operands = [names[-1], rng.choice([*names, "big"])]
+        lines.append(f"v{at} = {rng.choice(forms.split()).format(*operands)}")
+        names.append(f"v{at}")
+    body = " ".join([*lines, f"n = {rng.choice(['Log', 'Neg'])}({names[-1]})"])
+    model, feeds = loud(body, (4, 8), 300, axes=np.array([1])), noise({"x": (4, 8)}, seed=3)
+    made = convert(model, tmp_path, target=rng.choice([HALF, NO_ROW_SIZES]), verify=False)
+    assert made.ops() != convert(model, tmp_path, verify=False).ops()
+    np.testing.assert_allclose(run(made.path(), feeds)["y"], run(model, feeds)["y"], 1e-5, 1e-5)

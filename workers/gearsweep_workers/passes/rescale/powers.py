@@ -70,9 +70,11 @@ class PowerScaler(Builder):
         return self.as_model(replace(graph, nodes=self.nodes), self.source.types)
 
     def _add_scaled(self, node: Node, inner: float) -> bool:
+        """Add a node in a form whose values all fit, or return False if it has none."""
         op, first = node.qualified_op, node.input(0)
         floats = [name for name in node.inputs if self.source.type(name).dtype == DType.FLOAT]
-        if not floats or (any(node.outputs[1:]) and op != "Split"):
+        has_fixed_bounds = op == "Clip" and node.attrs  # Before opset 11.
+        if not floats or has_fixed_bounds or (any(node.outputs[1:]) and op != "Split"):
             return False
         least = max(map(self._least_shift, floats if op in _ALIKE else [first]))
         wanted = max(map(self._least_shift, node.outputs))
@@ -81,7 +83,7 @@ class PowerScaler(Builder):
             shifts, made = {first: (shift := inner / 2)}, 0.0
             if epsilon := epsilon_of(node):
                 node = node.replace(attrs={**node.attrs, "epsilon": epsilon / 4**shift})
-        elif op == "Log":
+        elif op == "Log" and least:
             logs = self.op("Log", self._form(first, least))
             offset = self.constant(least * math.log(2), DType.FLOAT)
             self.add(Node("Add", (logs, offset), node.outputs, name=node.name))

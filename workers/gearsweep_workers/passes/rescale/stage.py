@@ -46,7 +46,8 @@ class _Rescaler:
             return
         made = (name for node in model.graph.nodes for name in node.outputs)
         names = [n for n in (*model.graph.inputs, *made) if model.type(n).dtype == DType.FLOAT]
-        loaded = self._runner.load(OnnxForm(model, str), with_peaks, names)
+        is_open = not all(model.type(name).is_static for name in model.graph.inputs)
+        loaded = self._runner.load(OnnxForm(model, str), with_peaks, names, isolated=is_open)
 
         def read(feeds: Feeds) -> Outputs | None:
             with suppress(CannotRun):
