@@ -13,8 +13,10 @@ def random(request):
 
 
 @pytest.fixture
-def rewritten(tmp_path):
+def rewritten(tmp_path, monkeypatch):
     """Return a check that a target which lacks some operators gets an equal gear without them."""
+    # A tail would take what a rewrite had missed out of sight.
+    monkeypatch.setattr("gearsweep_workers.passes.cut.host.with_tail", lambda gear, is_taken: gear)
 
     def check(
         body,

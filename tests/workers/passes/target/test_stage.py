@@ -23,8 +23,9 @@ def test_a_rewrite_is_made_only_for_a_target_that_needs_it(tmp_path):
 
 
 def test_what_is_left_is_listed(tmp_path):
-    (gear,) = convert(parse(PRODUCT, w=(3, 3)), tmp_path, target="rknn").assert_passed().gears
-    assert gear.blocked_nodes == [BlockedNode("y", "Sin", "cpu", "the NPU lacks this operator")]
+    model = parse("g (float[2,3] x) => (float[2,3] y) { s = Sin(x) y = MatMul(s, w) }", w=(3, 3))
+    (gear,) = convert(model, tmp_path, target="rknn").assert_passed().gears
+    assert gear.blocked_nodes == [BlockedNode("s", "Sin", "cpu", "the NPU lacks this operator")]
 
 
 def test_a_rewrite_that_leaves_more_on_the_cpu_is_dropped(tmp_path):
