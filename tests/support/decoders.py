@@ -57,6 +57,13 @@ _ATTENDING = {
     "folded": f"""{_SCORING} shape = Shape(biased) ends = Shape<start = 2>(biased)
         three = Concat<axis = 0>(last, ends) heads = Reshape(biased, three) flat_p = Softmax(heads)
         p = Reshape(flat_p, shape) mixed = MatMul(p, present.0.value)""",
+    "repeated": f"""{_APPENDING} qs = Concat<axis = 1>(q, k)
+        k5 = Unsqueeze(present.0.key, second) ks = Expand(k5, twice) k4 = Reshape(ks, four)
+        v5 = Unsqueeze(present.0.value, second) vs = Expand(v5, twice) v4 = Reshape(vs, four)
+        keys = Transpose<perm = [0, 1, 3, 2]>(k4) scaled = Mul(keys, half)
+        scores = MatMul(qs, scaled) biased = Add(scores, bias) p = Softmax(biased)
+        all = MatMul(p, v4) left, right = Split<axis = 1, num_outputs = 2>(all)
+        mixed = Sub(left, right)""",
     "sigmoid": f"{_SCORING} p = Sigmoid(biased) mixed = MatMul(p, present.0.value)",
     "operator": f"{_APPENDING} mixed = Attention(q, present.0.key, present.0.value, bias)",
     "operator_with_past": """mixed, present.0.key, present.0.value =
@@ -64,6 +71,7 @@ _ATTENDING = {
 }
 _NUMBERS = {"zero": 0, "one": 1, "two": 2, "five": 5, "last": [-1], "middle": [1, 2], "far": [999]}
 _NUMBERS |= {"split": [0, 0, 2, 8], "merge": [0, 0, 16]}
+_NUMBERS |= {"second": [2], "twice": [1, 1, 2, 1, 1], "four": [0, 4, -1, 8]}
 
 
 def _heads(name, source, result=None):
@@ -82,7 +90,7 @@ def _weights():
     shapes = {"embedding": (WORDS, 16), "table": (POSITIONS, 16), "head": (16, WORDS)}
     shapes |= {"wq": (16, 16), "wk": (16, 16), "wv": (16, 16), "rates": (16,), "offsets": (WORDS,)}
     floats = {name: 0.4 * random.standard_normal(shape) for name, shape in shapes.items()}
-    floats |= {"nothing": 0, "lowest": -3e38, "slopes": [[[0.5]], [[0.1]]]}
+    floats |= {"nothing": 0, "half": 0.5, "lowest": -3e38, "slopes": [[[0.5]], [[0.1]]]}
     weights = {name: np.array(value, np.float32) for name, value in floats.items()}
     return weights | {name: np.array(value, np.int64) for name, value in _NUMBERS.items()}
 

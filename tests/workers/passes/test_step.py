@@ -34,6 +34,7 @@ FORMS = {
     "from_ids": decoder("from_ids"),
     **{name: decoder("none", name) for name in ("window", "relative", "alibi")},
     **{name: decoder(attending=name) for name in ("folded", "operator", "operator_with_past")},
+    "repeated": decoder(attending="repeated"),
     "grouped": grouped_decoder(),
     "grouped_window": grouped_decoder(local_window_size=5, rotary_interleaved=1, softcap=9.0),
 }
@@ -70,6 +71,10 @@ def test_the_ports_are_the_same_for_every_decoder(tmp_path):
         "present": "present.0.key",
         "axis": 2,
     }
+
+
+def test_heads_that_share_a_cache_get_no_copies_of_it(tmp_path):
+    assert "Expand" not in stepped(FORMS["repeated"], tmp_path).ops()
 
 
 def test_the_head_works_on_the_last_token_alone(tmp_path):

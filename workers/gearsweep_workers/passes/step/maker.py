@@ -17,6 +17,7 @@ from gearsweep_workers.passes.shapes.maker import GearMaker
 from gearsweep_workers.passes.step.counting import one_token_only, past_the_positions
 from gearsweep_workers.passes.step.decoder import Decoder
 from gearsweep_workers.passes.step.grouped import without_grouped_attention
+from gearsweep_workers.passes.step.heads import without_repeated_heads
 from gearsweep_workers.passes.step.rewrite import StepBuilder
 from gearsweep_workers.passes.step.views import View, Views, step_shapes
 from gearsweep_workers.request.names import is_dim_name
@@ -117,4 +118,5 @@ class StepMaker(CutSource[GearMaker]):
                 raise past_the_positions(step.context, error) from None
             raise one_token_only(step, error) if step.batch == 1 else error from None
         built = StepBuilder(views, step, self._tables).build()
-        return Specialiser(built, self._memo).specialise({})
+        folded = Specialiser(built, self._memo).specialise({})
+        return Specialiser(without_repeated_heads(folded), self._memo).specialise({})
