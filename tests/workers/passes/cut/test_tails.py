@@ -130,7 +130,7 @@ def _other_type(tail):
 
 
 def _other_node(gear):
-    next(node for node in gear.graph.node if node.op_type == "Sigmoid").op_type = "Softsign"
+    next(node for node in gear.graph.node if node.op_type in ("Sigmoid", "Tanh")).op_type = "Sin"
 
 
 @pytest.mark.parametrize(
