@@ -134,6 +134,22 @@ def test_extremes_as_pools(rewritten, random, op):
     rewritten(body, {"x": floats(random, *sizes(random, rank))}, lacks=op, axes=axes)
 
 
+@pytest.mark.parametrize(
+    ("body", "op"),
+    [
+        ("w = Where(m, x, none) y = ReduceMax(w, last)", "ReduceMax"),
+        ("y = ReduceMin(m, last)", "ReduceMin"),
+        ("y = ReduceMax(empty, last)", "ReduceMax"),
+        ('y = GridSample<mode = "cubic">(x, x)', "GridSample"),
+    ],
+)
+def test_a_form_that_a_rewrite_would_get_wrong_stays(rewritten, body, op):
+    x = floats(np.random.default_rng(0), 1, 3, 3, 2)
+    feeds = {"x": x, "m": x > 1, "empty": x[..., :0]}
+    weights = {"none": np.float32(-np.inf), "last": np.array([-1])}
+    rewritten(body, feeds, lacks=op, left=[op], opset=20, **weights)
+
+
 def test_running_sums_as_products(rewritten, random):
     dims = sizes(random, random.integers(1, 5), 1, 6)
     body = f"y = CumSum<reverse = {random.integers(2)}, exclusive = {random.integers(2)}>(x, axis)"
@@ -150,9 +166,10 @@ def test_dft(rewritten, random, how):
     inverse = int(random.integers(2))
     onesided = int(parts == 1 + inverse and random.integers(2))
     length = random.choice(["n", '""'])
+    least = 2 * max(dims) if inverse and onesided else 2
     body = f"y = DFT<inverse = {inverse}, onesided = {onesided}>(x, {length}, axis)"
     weights = {
-        "n": random.integers(2, 9, ()),
+        "n": random.integers(least, least + 7, ()),
         "axis": np.array(random.integers(1, len(dims)) - len(dims) - 1),
     }
     feeds = {"x": floats(random, *dims, parts)}

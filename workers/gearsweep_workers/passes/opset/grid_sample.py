@@ -15,7 +15,7 @@ _OUT_OF_REACH = 2.0**62
 
 def as_gathers(to: Translator, node: Node) -> str:
     data, grid = node.inputs
-    if node.attrs.get("mode") == "bicubic" or node.attrs.get("padding_mode") == "reflection":
+    if "cubic" in node.attrs.get("mode", "") or node.attrs.get("padding_mode") == "reflection":
         raise Inexpressible("it is cubic or reflects, and GridSample came in opset 16")
     if to.dtype(data) not in FLOATS or len(to.shape(data)) != 4:
         raise Inexpressible("it samples no image of floats, and GridSample came in opset 16")

@@ -26,6 +26,10 @@ def finite_mask(to: Rewriter, node: Node) -> Outcome:
     return node.replace((scores,))
 
 
+def has_mask(to: Rewriter, value: str) -> bool:
+    return _finite(to, value) != value
+
+
 def _finite(to: Rewriter, value: str) -> str:
     """Return a value with its masks' constants made small, or itself if it has no mask."""
     if not value or to.types[value].dtype not in FLOATS:

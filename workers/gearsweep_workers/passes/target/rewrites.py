@@ -18,6 +18,7 @@ from gearsweep_workers.passes.target import (
     selections,
     windows,
 )
+from gearsweep_workers.passes.target.forms import FORMS
 from gearsweep_workers.passes.target.npu import rank_of
 from gearsweep_workers.passes.target.rewriter import Rewrite, Rewriter
 
@@ -74,10 +75,13 @@ _OF_WHAT_LEADS_TO: dict[str, list[Rewrite]] = table(
 
 def rewrites_for(to: Rewriter, node: Node) -> Iterator[Rewrite]:
     op = node.qualified_op
+    if FORMS["empty"](node, to.so_far):  # No other rewrite need mind a size of 0.
+        if to.is_blocked(node):
+            yield indexing.without_empty_tensors
+        return
     yield from _OF_WHAT_LEADS_TO.get(op, ())
     if not to.is_blocked(node):
         return
-    yield indexing.without_empty_tensors
     if op in ranks.REWRITES and rank_of(node, to.so_far) > ranks.LOW_RANK:
         yield ranks.REWRITES[op]
     yield from _OF_BLOCKED_NODES.get(op, ())

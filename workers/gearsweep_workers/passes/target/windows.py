@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gearsweep_workers.ir.dtypes import FLOATS
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.ops.axes import worked_axes
 from gearsweep_workers.passes.opset.translator import Inexpressible, Outcome
+from gearsweep_workers.passes.target.masks import has_mask
 from gearsweep_workers.passes.target.rewriter import Rewriter
 
 
@@ -119,8 +121,11 @@ def maximum_of_gathers(to: Rewriter, node: Node) -> Outcome:
 
 
 def extreme_as_pool(to: Rewriter, node: Node) -> Outcome:
-    """ReduceMax or ReduceMin, one axis at a time."""
+    """ReduceMax or ReduceMin, one axis at a time. A pool gives the lowest float for -infinity."""
     data, dims = node.inputs[0], to.dims(node.inputs[0])
+    if to.dtype(data) not in FLOATS or has_mask(to, data):
+        return node
+    to.remarks[f"a {node.op} is a MaxPool, which holds for finite numbers"] = None
     data = to.say("Neg", data) if node.op == "ReduceMin" else data
     for axis in sorted(axis % len(dims) for axis in worked_axes(to, node) if dims[axis] > 1):
         view = [1, math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])]
