@@ -131,7 +131,7 @@ def test_extremes_as_pools(rewritten, random, op):
     rank = int(random.integers(1, 5))
     axes = random.permutation(rank)[: random.integers(1, rank + 1)] - rank * random.integers(2)
     body = f"y = {op}<keepdims = {random.integers(2)}>(x, axes)"
-    rewritten(body, {"x": floats(random, *sizes(random, rank))}, lacks=op, axes=axes)
+    rewritten(body, {"x": floats(random, *sizes(random, rank, 1, 17))}, lacks=op, axes=axes)
 
 
 @pytest.mark.parametrize(
@@ -166,11 +166,12 @@ def test_dft(rewritten, random, how):
     inverse = int(random.integers(2))
     onesided = int(parts == 1 + inverse and random.integers(2))
     length = random.choice(["n", '""'])
-    least = 2 * max(dims) if inverse and onesided else 2
+    axis = random.integers(len(dims))
+    least, most = (2 * dims[axis] - 2, 2 * dims[axis]) if inverse and onesided else (2, 9)
     body = f"y = DFT<inverse = {inverse}, onesided = {onesided}>(x, {length}, axis)"
     weights = {
-        "n": random.integers(least, least + 7, ()),
-        "axis": np.array(random.integers(1, len(dims)) - len(dims) - 1),
+        "n": random.integers(least, most, ()),
+        "axis": np.array(axis - len(dims) - 1),
     }
     feeds = {"x": floats(random, *dims, parts)}
     rewritten(body, feeds, opset=20, atol=1e-4, **how, **weights)
@@ -310,6 +311,18 @@ def test_a_counted_loop_with_a_branch_inside(rewritten, random):
     assert "Where" not in made.ops()
 
 
+@pytest.mark.parametrize(("op", "gates", "outputs"), [("LSTM", 4, "y h c"), ("RNN", 1, "y h")])
+def test_recurrent_steps(rewritten, random, op, gates, outputs):
+    direction = str(random.choice(["forward", "reverse", "bidirectional"]))
+    ways, rows = 1 + (direction == "bidirectional"), gates * 3
+    others = random.choice(["", ", b", ', b, "", first' + ", first" * (op == "LSTM")])
+    given = attributes(direction=direction, hidden_size=3)
+    body = f"{outputs.replace(' ', ', ')} = {op}{given}(x, w, r{others})"
+    weights = {"w": (ways, rows, 4), "r": (ways, rows, 3), "b": (ways, 2 * rows)}
+    feeds = {"x": floats(random, random.integers(1, 5), 2, 4), "first": floats(random, ways, 2, 3)}
+    rewritten(body, feeds, lacks=op, outputs=outputs, **weights)
+
+
 def test_a_scan(rewritten, random):
     names = "scan_input_axes scan_output_axes scan_input_directions scan_output_directions"
     given = attributes(**{name: [int(random.integers(2))] for name in names.split()})[1:-1]
@@ -361,6 +374,7 @@ def test_logic_as_arithmetic(rewritten, random):
         ("e = Exp(x) s = Add(one, e) y = Div(z, s)", "Exp"),
         ("y = Min(x, z, one)", "Min"),
         ("y = Mean(x, z, x)", "Mean"),
+        ("y = Sigmoid(x)", "Sigmoid"),
         ("y = Mish(x)", "Mish"),
         ("y = Trilu(x)", "Trilu"),
         ('y = Einsum<equation = "...ij,kj->...ki">(x, z)', "Einsum"),
@@ -458,3 +472,11 @@ def test_dynamic_quantisation(rewritten, random, op, shape, scales):
     weights["ws"] = np.asarray(random.uniform(0.001, 0.01, scales), np.float32)
     feeds = {"x": floats(random, 2, 3, 4) + np.float32(random.choice([-9, 0, 9]))}
     rewritten(body, feeds, lacks="DynamicQuantizeLinear", atol=1e-4, **weights)
+
+
+def test_a_mask_made_by_logic_is_finite_too(rewritten, random):
+    body = """s = MatMul(x, x) b = Cast<to = 9>(keep) m = And(b, earlier) w = Where(m, zero, low)
+        a = Add(s, w) p = Softmax(a) n = IsNaN(p) y = Where(n, zero, p)"""
+    weights = {"zero": np.float32(0), "low": np.float32(-3e38), "earlier": np.tri(4, dtype=bool)}
+    feeds = {"x": floats(random, 4, 4), "keep": random.integers(0, 2, 4)}
+    rewritten(body, feeds, target="rknn", left=["Cast"], **weights)

@@ -22,6 +22,14 @@ def test_a_rewrite_is_made_only_for_a_target_that_needs_it(tmp_path):
     assert suited.path().read_bytes() == plain.path().read_bytes()
 
 
+def test_a_quantised_sigmoid_stays_for_the_compiler_to_fuse(tmp_path):
+    text = """g (uint8[4] q, float[4] x) => (float[4] y, float[4] z) {
+        d = DequantizeLinear(q, s)  y = Sigmoid(d)  z = Sigmoid(x)
+    }"""
+    ops = convert(parse(text, s=np.float32(0.01)), tmp_path, target="qnn").assert_passed().ops()
+    assert (ops["Sigmoid"], ops["Tanh"]) == (1, 1)
+
+
 def test_what_is_left_is_listed(tmp_path):
     model = parse("g (float[2,3] x) => (float[2,3] y) { s = Sin(x) y = MatMul(s, w) }", w=(3, 3))
     (gear,) = convert(model, tmp_path, target="rknn").assert_passed().gears

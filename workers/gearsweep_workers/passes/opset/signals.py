@@ -20,8 +20,8 @@ def _spectra(size: int, parts: int, length: int, onesided: int, inverse: int = 0
         )
     units = np.eye(size)[:, None] * np.array([1, 1j])[:parts, None]
     if inverse and onesided:
-        if size > length // 2 + 1:
-            raise Inexpressible("it has more bins than its length, which runtimes read differently")
+        if size != length // 2 + 1:
+            raise Inexpressible("its bins do not fit its length, which runtimes read differently")
         return np.fft.irfft(units, length)[..., None]
     spectra = np.fft.ifft(units, length) if inverse else np.fft.fft(units, length)
     spectra = spectra[..., : length // 2 + 1 if onesided else length]

@@ -76,6 +76,8 @@ def choice_of_constants(to: Rewriter, node: Node) -> Outcome:
         return node
     chosen = to.cast(_as_numbers(to, flags), to.dtype(first))
     others = to.say("Sub", to.like(first, 1), chosen)
+    if to.values(first).tolist() == 0:  # As in a mask.
+        return to.say("Mul", others, second)
     return to.say("Add", to.say("Mul", chosen, first), to.say("Mul", others, second))
 
 
@@ -103,6 +105,12 @@ def quotient_as_sigmoid(to: Rewriter, node: Node) -> Outcome:
             if to.dims(result) == to.dims(node.inputs[-1]):
                 return to.say("Mul", node.inputs[0], result) if node.op == "Div" else result
     return node
+
+
+def sigmoid_as_tanh(to: Rewriter, node: Node) -> Outcome:
+    half = to.like(node.inputs[0], 0.5)
+    centred = to.say("Tanh", to.say("Mul", node.inputs[0], half))
+    return to.say("Add", to.say("Mul", centred, half), half)
 
 
 def minimum_as_maximum(to: Rewriter, node: Node) -> Outcome:

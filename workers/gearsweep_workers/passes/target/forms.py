@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -50,6 +51,11 @@ def _is_per_channel(node: Node, model: Model) -> bool:
     return scale.is_static and math.prod(scale.dims) > 1
 
 
+@lru_cache(maxsize=1)
+def _dequantised(model: Model) -> set[str]:
+    return {node.outputs[0] for node in model.graph.walk() if node.op == "DequantizeLinear"}
+
+
 FORMS: dict[str, Callable[[Node, Model], bool]] = {
     "constant-first": lambda node, model: node.input(0) in model.constants,
     "dilated": lambda node, _: is_dilated(node),
@@ -60,5 +66,6 @@ FORMS: dict[str, Callable[[Node, Model], bool]] = {
     "non-standard": lambda node, model: bool(node.domain) or not schema(node.op, model.opsets[""]),
     "per-channel": _is_per_channel,
     "strided": _is_strided,
+    "unquantised": lambda node, model: node.input(0) not in _dequantised(model),
     "variable-second": lambda node, model: node.input(1) not in model.constants,
 }

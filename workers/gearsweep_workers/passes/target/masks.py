@@ -68,7 +68,7 @@ def _is_finite(to: Rewriter, value: str) -> bool:
         return True
     if value in to.constants:
         return bool(np.isfinite(to.values(value)).all())
-    maker = to.maker(value, *_CARRIERS, "Clip", "Div")
+    maker = to.maker(value, *_CARRIERS, "Abs", "Clip", "Div")
     return maker is not None and all(_is_finite(to, name) for name in maker.inputs)
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 
 from gearsweep_workers.ir.dtypes import Type
-from gearsweep_workers.ir.graph import Model, Node
+from gearsweep_workers.ir.edits import live_nodes
+from gearsweep_workers.ir.graph import Graph, Model, Node
 from gearsweep_workers.ir.tensors import Array
 from gearsweep_workers.ops.operators import RESHAPES, RUNTIME_DOMAIN
 from gearsweep_workers.passes.opset.changes import DOWN, UP
@@ -116,6 +118,11 @@ class Rewriter(Translator):
                 yield nodes
         finally:
             self._shared = outer
+
+    def graph_like(self, source: Graph, nodes: list[Node], outputs: Sequence[str]) -> Graph:
+        """Unlike the specialiser's, it adds no Where to masks, which would undo a rewrite."""
+        live = live_nodes(nodes, outputs, self._may_have_effects)
+        return replace(source, nodes=live, outputs=tuple(outputs))
 
     def _record(self, node: Node) -> None:
         self._makers.update((name, node) for name in node.outputs if name)

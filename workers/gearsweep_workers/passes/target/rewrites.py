@@ -15,6 +15,7 @@ from gearsweep_workers.passes.target import (
     masks,
     quantisers,
     ranks,
+    recurrent,
     selections,
     windows,
 )
@@ -37,6 +38,7 @@ _OF_BLOCKED_NODES: dict[str, list[Rewrite]] = table(
     ("GridSample", [grid_sample.as_gathers]),
     ("GroupNormalization", [layers.group_normalization]),
     ("If", [control_flow.both_branches]),
+    ("LSTM RNN", [recurrent.unrolled_steps]),
     ("LayerNormalization", [layers.layer_normalization]),
     ("Loop", [control_flow.unrolled_loop]),
     ("MaxPool", [windows.maximum_of_gathers]),
@@ -50,6 +52,7 @@ _OF_BLOCKED_NODES: dict[str, list[Rewrite]] = table(
     ("Scan", [control_flow.unrolled_scan]),
     ("ScatterElements", [indexing.constant_scatter]),
     ("ScatterND", [indexing.constant_scatter, selections.masked_update]),
+    ("Sigmoid", [arithmetic.sigmoid_as_tanh]),
     ("Slice", [indexing.slice_as_gathers]),
     ("Trilu", [trilu]),
     table(

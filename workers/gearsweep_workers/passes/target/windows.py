@@ -14,6 +14,9 @@ from gearsweep_workers.passes.opset.translator import Inexpressible, Outcome
 from gearsweep_workers.passes.target.masks import has_mask
 from gearsweep_workers.passes.target.rewriter import Rewriter
 
+_WIDEST_POOL = 7
+"""A long window overflows RKNN's registers."""
+
 
 class _Window(NamedTuple):
     """How a window slides along one axis."""
@@ -127,9 +130,11 @@ def extreme_as_pool(to: Rewriter, node: Node) -> Outcome:
         return node
     to.remarks[f"a {node.op} is a MaxPool, which holds for finite numbers"] = None
     data = to.say("Neg", data) if node.op == "ReduceMin" else data
-    for axis in sorted(axis % len(dims) for axis in worked_axes(to, node) if dims[axis] > 1):
-        view = [1, math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])]
-        data = to.say("MaxPool", to.reshaped(data, view), kernel_shape=[dims[axis], 1])
-        dims[axis] = 1
+    for axis in sorted(axis % len(dims) for axis in worked_axes(to, node)):
+        while (size := dims[axis]) > 1:
+            view = to.reshaped(data, [1, math.prod(dims[:axis]), size, math.prod(dims[axis + 1 :])])
+            window, pads = [min(size, _WIDEST_POOL), 1], [0, 0, -size % min(size, _WIDEST_POOL), 0]
+            data = to.say("MaxPool", view, kernel_shape=window, strides=window, pads=pads)
+            dims[axis] = to.size(data, 2)
     data = to.say("Neg", data) if node.op == "ReduceMin" else data
     return to.reshaped(data, to.dims(node.outputs[0]))
