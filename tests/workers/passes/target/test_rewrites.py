@@ -375,6 +375,8 @@ def test_logic_as_arithmetic(rewritten, random):
         ("y = Min(x, z, one)", "Min"),
         ("y = Mean(x, z, x)", "Mean"),
         ("y = Sigmoid(x)", "Sigmoid"),
+        ("y = Gelu(x)", "Gelu"),
+        ('y = Gelu<approximate = "tanh">(x)', "Gelu"),
         ("y = Mish(x)", "Mish"),
         ("y = Trilu(x)", "Trilu"),
         ('y = Einsum<equation = "...ij,kj->...ki">(x, z)', "Einsum"),
@@ -383,7 +385,7 @@ def test_logic_as_arithmetic(rewritten, random):
 def test_identities(rewritten, random, body, lacks):
     dims = sizes(random, random.integers(2, 5))
     feeds = {"x": floats(random, *dims), "z": floats(random, *dims[-2:])}
-    rewritten(body, feeds, lacks=lacks, one=np.float32(1))
+    rewritten(body, feeds, lacks=lacks, opset=20, one=np.float32(1))
 
 
 def test_empty_tensors_and_allowzero_go(rewritten, random):

@@ -7,14 +7,15 @@ import numpy as np
 from gearsweep_workers.ir.dtypes import FLOATS, INTEGERS, DType
 from gearsweep_workers.ir.graph import Node
 from gearsweep_workers.ops.axes import worked_axes
-from gearsweep_workers.ops.operators import RESHAPES
+from gearsweep_workers.ops.operators import MOVES
 from gearsweep_workers.passes.opset.translator import Outcome
 from gearsweep_workers.passes.target.ranks import around
 from gearsweep_workers.passes.target.rewriter import Rewriter
 
 _LONGEST_SUM = 1024
 LOGIC = ("And", "Not", "Or", "Xor")
-_CARRIERS = (*RESHAPES, "Expand", "Gather", "GatherND", "Slice", "Tile", "Transpose")
+_CARRIERS = MOVES - {"Pad", "Split"}
+"""These take one tensor of booleans, and give one."""
 
 
 def _as_numbers(to: Rewriter, flags: str) -> str:

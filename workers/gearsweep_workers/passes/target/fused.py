@@ -27,7 +27,7 @@ def _sum(to: Rewriter, first: str, *others: str) -> str:
 def _gelu(to: Rewriter, node: Node) -> Outcome:
     """In the forms that PyTorch exports, which compilers know."""
     x = _sum(to, *node.inputs)
-    if node.op == "FastGelu":
+    if node.op == "FastGelu" or node.attrs.get("approximate") == "tanh":
         cubic = _sum(to, x, to.say("Mul", to.say("Pow", x, to.like(x, 3)), to.like(x, 0.044715)))
         step = to.say("Tanh", to.say("Mul", cubic, to.like(x, (2 / np.pi) ** 0.5)))
     else:
@@ -141,6 +141,7 @@ def _matmul_of_bits(to: Rewriter, node: Node) -> Outcome:
 
 
 REWRITES: dict[str, Rewrite] = table(
+    ("Gelu", _gelu),
     ("SimplifiedLayerNormalization", _simplified_norm),
     table(
         ("Attention", attention.attention),

@@ -60,7 +60,10 @@ def last_stages(context: StageContext) -> list[Stage]:
     def listed(gear: Gear) -> Gear:
         blocked = [
             BlockedNode(
-                node.name or node.outputs[0], node.qualified_op, rule.fate.value, rule.reason
+                node.name or next(filter(None, node.outputs), ""),
+                node.qualified_op,
+                rule.fate.value,
+                rule.reason,
             )
             for node, rule in npu.blocked(gear.model)
         ]
