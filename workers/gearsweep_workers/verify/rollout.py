@@ -183,9 +183,10 @@ class Rollout:
             try:
                 steps.append(text.step(span, has_noise=has_noise))
             except CannotRun as error:
+                mend = "use a smaller --context, or --chunk 1" if span.past else "export it again"
                 raise InvalidGear(
                     f"the source fails with {span.past} earlier tokens and {span.new} new "
-                    f"({error}): use a smaller --context, or --chunk 1"
+                    f"({error}): {mend}"
                 ) from None
         feeds, samples = zip(*steps, strict=True)
         return _Case(spans, joined(feeds, self._decoder), samples, texts)
