@@ -20,7 +20,7 @@ from support.operator_cases import (
     plain,
 )
 
-FLOORS = {11: 1116, 17: 794, 22: 566}
+FLOORS = {11: 1126, 17: 794, 22: 566}
 """How many cases must come out right."""
 
 
