@@ -42,12 +42,6 @@ class ListedGear:
     final_outputs: list[Port] = field(default_factory=list)
 
     @cached_property
-    def fed(self) -> list[Port]:
-        """The source's inputs that the gear or its tail takes."""
-        own = {port.name for port in (*self.inputs, *self.outputs)}
-        return self.inputs + [port for port in self.tail_inputs if port.name not in own]
-
-    @cached_property
     def perms(self) -> dict[str, list[int]]:
         return {port.name: port.perm for port in self.transposed_ports}
 
@@ -108,7 +102,7 @@ class Catalogue:
     @cached_property
     def _input_names(self) -> set[str]:
         pinned = {name for gear in self.gears for name in gear.pins}
-        return pinned | {port.name for gear in self.gears for port in gear.fed}
+        return pinned | {port.name for gear in self.gears for port in gear.inputs}
 
     @cached_property
     def _choosing_pins(self) -> set[str]:
@@ -160,7 +154,7 @@ def _check_pins(gear: ListedGear, feeds: Mapping[str, Any]) -> None:
 def _gaps(gear: ListedGear, feeds: Mapping[str, Any]) -> dict[tuple[str, int], int]:
     """Return how much longer the gear is than the feeds, on each fixed axis of its inputs."""
     gaps: dict[tuple[str, int], int] = {}
-    for port in gear.fed:
+    for port in gear.inputs:
         if port.name not in feeds:
             raise _Misfit(f"it needs {port.name!r}")
         if port.shape is not None and port.dtype != "composite":

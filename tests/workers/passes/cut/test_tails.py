@@ -55,7 +55,7 @@ def assert_pair_is(model, made, feeds):
 def test_what_cannot_be_static_is_written_beside_a_gear_that_is(tmp_path, apart):
     made = convert(detector(), tmp_path, target="qnn", require=["static"], apart=apart)
     [row] = made.assert_passed().gears
-    assert [port.name for port in row.inputs] == ["x"]
+    assert [port.name for port in row.inputs] == ["x", "least", "size"]
     assert "NonMaxSuppression" not in made.ops()
     assert "Conv" not in {node.op_type for node in tail_of(made).graph.node}
     assert [port.name for port in tail_of(made).graph.output] == ["kept"]

@@ -13,7 +13,7 @@ from gearsweep_workers.ops.operators import (
     family,
     is_random,
 )
-from gearsweep_workers.passes.cut.ports import ending_at, without_unread_inputs
+from gearsweep_workers.passes.cut.ports import ending_at
 from gearsweep_workers.passes.gear import Gear, Tail
 
 _LAYERS = (RECURRENT | CHANNEL_NORMS | LAYER_NORMS).union(
@@ -35,18 +35,23 @@ def with_tail(gear: Gear, is_taken: Callable[[Node, Model], bool]) -> Gear:
     if gear.step or GE_DOMAIN in model.opsets:  # A decoder's steps are only verified whole.
         return gear
     outputs, tail_outputs = _cut(model, is_taken)
-    head = without_unread_inputs(ending_at(model, outputs))
+    head = _before(model, outputs, model.graph.inputs)
     if not (outputs and all(_is_static(n, model) for n in head.graph.walk())):
         return gear
     # The gear as it was first made has the source's values, unless a rewrite made the cut's.
     first = {n: gear.standard.type(n) for node in gear.standard.graph.nodes for n in node.outputs}
     is_known = gear.keeps_names and all(first.get(name) == model.type(name) for name in outputs)
-    part = ending_at(gear.standard if is_known else model, outputs)
-    part = replace(part, graph=replace(part.graph, inputs=gear.standard.graph.inputs))
+    part = _before(gear.standard if is_known else model, outputs, gear.standard.graph.inputs)
     whole = replace(gear, cause=None, columns={})
     tail = Tail(_after(model, outputs, tail_outputs), whole)
     cleared = replace(gear, batching=None, changed_dims=[], assumed_ranks=frozenset())
     return replace(cleared, model=head, plain=part, reference=part, tail=tail)
+
+
+def _before(model: Model, outputs: list[str], inputs: tuple[str, ...]) -> Model:
+    """Inputs that only the tail reads stay too, so a host feeds a gear as it fed the source."""
+    part = ending_at(model, outputs)
+    return replace(part, graph=replace(part.graph, inputs=inputs))
 
 
 def _cut(
