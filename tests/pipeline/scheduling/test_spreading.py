@@ -102,11 +102,11 @@ def test_an_archives_models_run_side_by_side(tmp_path, out):
 
 
 def test_the_model_that_was_slowest_goes_first(tmp_path, out, attempts):
-    zoo = make_zoo(tmp_path / "zoo", "a.onnx", "slow.onnx", "z.onnx")
+    zoo = make_zoo(tmp_path / "zoo", "a.onnx", "slowest.onnx", "z.onnx")
     write(zoo / "a.onnx", model_bytes(width=128))
     for _ in range(2):
         gearsweep.run(zoo, out=out, workers=1, verify=False, force=True)
-    assert (attempts()[0], attempts()[3]) == ("a.onnx", "slow.onnx")
+    assert (attempts()[0], attempts()[3]) == ("a.onnx", "slowest.onnx")
 
 
 @pytest.mark.parametrize("address", [[], ["--address", "local"]], ids=["local", "ray"])
