@@ -29,7 +29,8 @@ if {"gearsweep_workers.jobs.sandbox", "gearsweep_workers.jobs.steps"} <= set(sys
             _hoard = [bytes([1]) * 10_000_000 for _ in range(100)]
             time.sleep(600)
         if "slow" in name:
-            time.sleep(3 if "slowest" in name else 0.1)
+            with model.log.stage("plan"):  # A model's time is that of its stages.
+                time.sleep(2 if "slowest" in name else 0.1)
 
     def check_passed(row, required, real=checking.check_passed):
         """The first gear seems slow, and the others wait until two processes have one."""
